@@ -24,10 +24,10 @@ demo: $(VENV)/with-torch qt
 
 test: $(VENV)/with-test qt bytecode
 	@sh .ci/system-packages $(TEST_PACKAGES)
-	python -m pytest $(PYTEST_ARGS) -m "not full and not slow and not gpu"
+	python -m pytest $(PYTEST_ARGS) -m "not full and not slow and not gpu and not sanitize"
 
 test-full: $(VENV)/with-full packages bytecode
-	python -m pytest $(PYTEST_ARGS) -m "full and not slow and not gpu"
+	python -m pytest $(PYTEST_ARGS) -m "full and not slow and not gpu and not sanitize"
 
 test-slow: $(VENV)/with-full packages bytecode
 	python -m pytest -m slow

@@ -17,7 +17,7 @@ from memviewer.gui.model.opening import Request  # noqa: E402
 from memviewer.gui.preferences import Preferences  # noqa: E402
 from memviewer.gui.window import Window  # noqa: E402
 from tests.support.cli import record  # noqa: E402
-from tests.support.gpu import record_on_gpu  # noqa: E402
+from tests.support.gpu.old import record_on_gpu  # noqa: E402
 
 TRANSFORMER = """
     import torch

@@ -9,7 +9,7 @@ from memviewer.analysis.cuda.ledger import ledger_series
 from memviewer.store import open_run
 from memviewer.store.allocator import PENDING, allocator_of
 from tests.support.cli import python, report, write_script
-from tests.support.gpu import MIB, TORCH, gpu_environment, record_on_gpu
+from tests.support.gpu.old import MIB, TORCH, gpu_environment, record_on_gpu
 
 PRELUDE = """
     import json, threading, time, stand_in, torch

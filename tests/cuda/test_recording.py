@@ -10,7 +10,7 @@ from memviewer.store import open_run
 from memviewer.store.allocator import allocator_of
 from recorder.format.objects import CATEGORIES
 from tests.support.cli import memviewer, report
-from tests.support.gpu import MIB, TORCH, record_on_gpu
+from tests.support.gpu.old import MIB, TORCH, record_on_gpu
 
 pytestmark = pytest.mark.skipif(TORCH < (2, 4), reason="the stand-in cannot follow tensors")
 

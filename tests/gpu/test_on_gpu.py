@@ -1,4 +1,4 @@
-"""The CUDA probes on a real device with at least 4 GiB free. `make test-gpu` runs these."""
+"""The CUDA probes. A card needs 2 GiB free."""
 
 import json
 import statistics
@@ -9,11 +9,9 @@ import pytest
 from memviewer.analysis import cuda
 from memviewer.store import open_run
 from memviewer.store.allocator import allocator_of
-from tests.support.cli import python, record, write_script
+from tests.support.gpu import MIB, record_on_gpu, run_on_gpu
 
 pytestmark = pytest.mark.gpu
-MIB = 1 << 20
-DEFAULT = {"PYTORCH_CUDA_ALLOC_CONF": None, "PYTORCH_ALLOC_CONF": None}
 
 PRELUDE = """
     import ctypes, json, time, torch
@@ -41,12 +39,11 @@ MODEL = """
 
 
 def recorded(folder, text, **how):
-    return record(folder, PRELUDE + text, **{"env": DEFAULT, **how})
+    return record_on_gpu(folder, PRELUDE + text, **how)
 
 
 def plain(folder, text, **env):
-    script = write_script(folder, PRELUDE + text, "plain.py")
-    return json.loads(python(script, env=DEFAULT | env).stdout)
+    return json.loads(run_on_gpu(folder, PRELUDE + text, env=env).stdout)
 
 
 def test_a_leak_is_named_with_its_holder_and_line(tmp_path):

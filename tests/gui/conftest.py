@@ -11,7 +11,7 @@ from tests.gui import programs
 from tests.gui.scenes import write_steps
 from tests.gui.user import User
 from tests.support.cli import record
-from tests.support.gpu import record_on_gpu
+from tests.support.gpu.old import record_on_gpu
 
 
 @pytest.fixture(scope="session")

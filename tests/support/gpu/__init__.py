@@ -1,50 +1,50 @@
-"""Record a program on a stand-in for a GPU.
+"""Runs CUDA programs for tests: on the machine's card if it has one, else on the emulated driver.
 
-The program starts with `import stand_in` and calls `stand_in.start()`. From then on its tensors are still
-computed on the CPU, but count as being on cuda:0, where the allocator model places them.
+A test marked `emulated`, or one that asks for another capacity or more devices, always gets the driver.
 """
 
 import json
-import shutil
-from importlib import metadata
-from pathlib import Path
+from dataclasses import dataclass
+from functools import cache
 
-from tests.support.cli import ROOT, record
+from tests.support.cli import python, record, write_script
+from tests.support.gpu.emulator import emulated_environment
 
 MIB = 1 << 20
-TORCH = tuple(map(int, metadata.version("torch").split(".")[:2]))
-"""Before 2.11 the stand-in acts as 2.1 does. Before 2.4 it cannot follow tensors."""
 
-LEAK_THEN_OOM = """
-    import stand_in, torch
-    stand_in.start()
-    model = torch.nn.Sequential(torch.nn.Linear(256, 1024), torch.nn.ReLU(), torch.nn.Linear(1024, 64))
-    optimizer = torch.optim.Adam(model.parameters())
-    frames = []
-    for step in range(1000):
-        batch = torch.randn(300 + 100 * (step % 3), 256)
-        loss = model(batch).square().mean()
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        frames.append(torch.empty(3 << 20, dtype=torch.uint8))
-        if step % 20 == 10:
-            stand_in.gpu.wait_for_nvml()
-"""
+_DEFAULT_ALLOCATOR = dict.fromkeys(["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])
 
 
-def gpu_environment(folder, **device):
-    """See `stand_in.Device` and `pynvml` for the keywords."""
-    # In a folder of this name the stand-in's frames count as a library's, as those of torch do.
-    packages = Path(folder, "site-packages")
-    shutil.copytree(Path(__file__).parent / "modules", packages, dirs_exist_ok=True)
-    config = {"ledger": str(Path(folder, "driver.json")), **device}
-    config["old"] = config.get("old") or TORCH < (2, 11)
-    return {"PYTHONPATH": f"{packages}:{ROOT}", "STAND_IN": json.dumps(config)}
+@dataclass
+class Machine:
+    cuda: str | None
+    """The version of CUDA that torch was built for."""
+    has_card: bool
+    test_needs_emulator: bool = False
+    """Set by tests/gpu/conftest.py before each test and its fixtures."""
 
 
-def record_on_gpu(folder, text=LEAK_THEN_OOM, *, options=(), code=0, env=None, **device):
-    """`record_on_gpu(folder, code=1)` gives a run that leaks until it runs out of memory."""
-    return record(
-        folder, text, options=options, code=code, env=gpu_environment(folder, **device) | (env or {})
-    )
+@cache
+def machine():
+    """Asked in another process, so that this one holds no context on the card."""
+    program = "import json, torch; print(json.dumps([torch.version.cuda, torch.cuda.is_available()]))"
+    return Machine(*json.loads(python("-c", program).stdout))
+
+
+def gpu_environment(memory="2GiB", devices=1):
+    """The `env` for `execute`, `memviewer` and the like. Programs given the same one share the devices."""
+    if machine().has_card and not machine().test_needs_emulator and (memory, devices) == ("2GiB", 1):
+        return dict(_DEFAULT_ALLOCATOR)
+    return _DEFAULT_ALLOCATOR | emulated_environment(memory, devices)
+
+
+def record_on_gpu(folder, text, *, options=(), code=0, env=None, memory="2GiB", devices=1):
+    """Save `text` as train.py and record it into run.h5."""
+    env = gpu_environment(memory, devices) | (env or {})
+    return record(folder, text, options=options, code=code, env=env)
+
+
+def run_on_gpu(folder, text, *, options=(), code=0, env=None, memory="2GiB", devices=1):
+    """Save `text` as plain.py and run it unrecorded. `options` go to Python."""
+    env = gpu_environment(memory, devices) | (env or {})
+    return python(*options, write_script(folder, text, "plain.py").name, cwd=folder, code=code, env=env)

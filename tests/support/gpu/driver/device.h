@@ -1,0 +1,65 @@
+/* The emulated devices, under the CUDA, library and NVML entry points. Those take CUDA 13's layouts. */
+#pragma once
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define MIB ((size_t)1 << 20)
+#define PAGE (2 * MIB)
+#define CUDA_VERSION 13000
+enum { MOST_DEVICES = 8, MOST_PROCESSES = 128 };
+
+/* The runtime and the driver agree on these codes. */
+enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, NO_DEVICE = 100, INVALID_DEVICE, NOT_SUPPORTED = 801 };
+
+/* Each entry point begins with this, so that EMULATED_GPU_CALLS can list it. */
+#define CALLED() do { static char seen[2]; note_call(__func__, seen); } while (0)
+#define SUCCEEDS(name) int name(void) { CALLED(); return OK; }
+#define UNSUPPORTED(name) int name(void) { CALLED(); return fail(NOT_SUPPORTED); }
+#define CREATES(name) int name(void **handle) { CALLED(); *handle = new_handle(); return OK; }
+#define ANSWERS(name, type, value) int name(type *out) { CALLED(); *out = (value); return OK; }
+#define TRY(call) do { int error_ = (call); if (error_) return fail(error_); } while (0)
+
+#pragma GCC visibility push(hidden)
+
+struct usage { int pid; size_t bytes; };
+
+extern __thread int current_device, last_error;
+extern _Atomic int open_captures;
+
+void note_call(const char *name, char seen[2]);
+int fail(int error);
+void *new_handle(void);
+
+/* A "card" is a device as NVML counts them, before CUDA_VISIBLE_DEVICES. */
+int card_count(void);
+size_t capacity(void);
+int capability(void);
+void card_uuid(int card, unsigned char uuid[16]);
+int card_users(int card, struct usage users[MOST_PROCESSES]);
+size_t card_used(int card);
+
+int start_driver(void);
+int device_count(void);
+int check_device(int device);
+int card_of(int device);
+int device_attribute(int attribute, int device);
+int start_context(int device);
+bool has_context(int device);
+
+int charge(int device, size_t bytes);
+void refund(int device, size_t bytes);
+
+/* Device addresses have no memory behind them. A range's `charged` bytes are refunded when it is freed. */
+struct range { char *start; size_t size, charged; int device; };
+int take_range(void **start, int device, size_t size, size_t charged);
+int free_range(void *start);
+bool find_range(const void *address, struct range *found);
+bool on_device(const void *address);
+void copy_bytes(void *to, const void *from, size_t size);
+
+static inline size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
+
+#pragma GCC visibility pop
