@@ -3,6 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 # Installed only into an environment that has no torch yet.
 TORCH ?= torch==2.13.0
+# The emulated driver needs a build for CUDA 13.
+CUDA_VENV ?= .venv-cuda
+CUDA_TORCH ?= torch==2.14.1
 PYTEST_ARGS ?= -n 2 --dist loadfile
 
 BIN := $(abspath $(VENV))/bin
@@ -15,8 +18,13 @@ TEST_PACKAGES := gdb hdf5-tools
 FULL_PACKAGES := chromium git openssh-client openssh-server xauth xdotool xvfb
 GPU_MODULES := torch, h5py, numpy, psutil, rich, pynvml, pytest
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py recorder/native/*.[ch])
+GPU_TESTS := -m "gpu and not slow and not sanitize" tests/gpu
+IN_CUDA_VENV := --no-print-directory VENV=$(CUDA_VENV) TORCH="$(CUDA_TORCH)"
 
-.PHONY: demo test test-full test-slow test-gpu bench screenshots lint qt packages bytecode
+.PHONY: demo test test-full test-slow test-cuda test-gpu sanitize bench screenshots lint
+.PHONY: qt packages bytecode torch cuda-torch cuda-venv
+# Each environment's installation builds the hook into this checkout, so two must not run at once.
+.NOTPARALLEL:
 
 demo: $(VENV)/with-torch qt
 	memviewer demo
@@ -30,13 +38,21 @@ test-full: $(VENV)/with-full packages bytecode
 	python -m pytest $(PYTEST_ARGS) -m "full and not slow and not gpu and not sanitize"
 
 test-slow: $(VENV)/with-full packages bytecode
-	python -m pytest -m slow
+	python -m pytest -m "slow and not gpu and not sanitize"
 
-# A GPU server has its own build of torch, so its Python is used where it has all that the tests need.
+# On the machine's card if it has one, else on the emulated driver.
+test-cuda: cuda-venv qt
+	@sh .ci/system-packages $(TEST_PACKAGES)
+	$(CUDA_VENV)/bin/python -m pytest $(PYTEST_ARGS) $(GPU_TESTS)
+
+# The same tests with a GPU server's own Python and build of torch, if those can run them.
 test-gpu: PATH := $(PATH:$(BIN):%=%)
 test-gpu:
-	@if $(PYTHON) -c "import $(GPU_MODULES)" 2>/dev/null; then $(PYTHON) -m pytest -m gpu tests/gpu; \
-	else $(MAKE) $(VENV)/with-test && $(VENV)/bin/python -m pytest -m gpu tests/gpu; fi
+	@if $(PYTHON) -c "import $(GPU_MODULES); assert torch.cuda.is_available()" 2>/dev/null; \
+	then $(PYTHON) -m pytest $(GPU_TESTS); else $(MAKE) test-cuda; fi
+
+sanitize: $(VENV)/with-test bytecode
+	python -m pytest -m sanitize tests/native
 
 bench: $(VENV)/with-full qt bytecode
 	@failed=0; for script in tests/benchmarks/bench_*.py; do \
@@ -64,8 +80,17 @@ bytecode: | $(VENV)/pyvenv.cfg
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
 
+torch: | $(VENV)/pyvenv.cfg
+	$(VENV)/bin/python -c "import torch" 2>/dev/null || $(VENV)/bin/python -m pip install --quiet "$(TORCH)"
+
+cuda-torch:
+	@$(MAKE) $(IN_CUDA_VENV) torch
+
+cuda-venv:
+	@$(MAKE) $(IN_CUDA_VENV) $(CUDA_VENV)/with-test bytecode
+
 # A stamp for each extra of pyproject.toml. torch comes first, or another package would choose its build.
 $(VENV)/with-%: $(BUILD_INPUTS) | $(VENV)/pyvenv.cfg
-	$(VENV)/bin/python -c "import torch" 2>/dev/null || $(VENV)/bin/python -m pip install --quiet "$(TORCH)"
+	@$(MAKE) --no-print-directory torch
 	$(VENV)/bin/python -m pip install --quiet --editable ".[$*]"
 	@touch $@
