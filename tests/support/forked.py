@@ -18,10 +18,10 @@ LAUNCHER = """
 """
 
 
-def diagnose_all(folder, scripts):
+def diagnose_all(folder, scripts, env=None):
     """From script texts by name to their findings, without those about the machine's load."""
     paths = {name: write_script(folder, text, f"{name}.py") for name, text in scripts.items()}
-    python(write_script(folder, LAUNCHER, "launcher.py"), *paths.values(), cwd=folder)
+    python(write_script(folder, LAUNCHER, "launcher.py"), *paths.values(), cwd=folder, env=env)
     found = {}
     for name, path in paths.items():
         with open_run(str(path.with_suffix(".h5"))) as run:

@@ -2,11 +2,16 @@
 
 import hashlib
 import os
+import platform
 import re
+import shutil
 import subprocess
+import sys
 import tempfile
 from functools import cache
 from pathlib import Path
+
+import pytest
 
 from tests.support.cli import ROOT
 
@@ -15,6 +20,10 @@ CONTEXT = 300 << 20
 """The bytes that a process takes on each device that it uses."""
 DRIVERS_OWN = 256 << 20
 """NVML counts this as used and in the capacity. CUDA counts it in neither."""
+
+CAN_BUILD = (sys.platform, platform.machine()) == ("linux", "x86_64") and bool(shutil.which("gcc"))
+needs_emulator = pytest.mark.skipif(not CAN_BUILD, reason="the emulated driver needs x86-64 Linux and gcc")
+"""For tests that use the driver without torch, and so need not be in tests/gpu."""
 
 _COMPILE = "gcc -O1 -g -Wall -shared -fPIC -pthread -D_GNU_SOURCE -Wl,-Bsymbolic,-soname,libcuda.so.1"
 

@@ -12,19 +12,68 @@
 enum { MOST_DEVICES = 8, MOST_PROCESSES = 128 };
 
 /* The runtime and the driver agree on these codes. */
-enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, NO_DEVICE = 100, INVALID_DEVICE, NOT_SUPPORTED = 801 };
+enum {
+    OK,
+    INVALID_VALUE,
+    OUT_OF_MEMORY,
+    NOT_INITIALIZED,
+    NO_DEVICE = 100,
+    INVALID_DEVICE,
+    NOT_SUPPORTED = 801
+};
 
 /* Each entry point begins with this, so that EMULATED_GPU_CALLS can list it. */
-#define CALLED() do { static char seen[2]; note_call(__func__, seen); } while (0)
-#define SUCCEEDS(name) int name(void) { CALLED(); return OK; }
-#define UNSUPPORTED(name) int name(void) { CALLED(); return fail(NOT_SUPPORTED); }
-#define CREATES(name) int name(void **handle) { CALLED(); *handle = new_handle(); return OK; }
-#define ANSWERS(name, type, value) int name(type *out) { CALLED(); *out = (value); return OK; }
-#define TRY(call) do { int error_ = (call); if (error_) return fail(error_); } while (0)
+#define CALLED()                   \
+    do {                           \
+        static char seen[2];       \
+        note_call(__func__, seen); \
+    } while (0)
+#define SUCCEEDS(name) \
+    int name(void) {   \
+        CALLED();      \
+        return OK;     \
+    }
+#define UNSUPPORTED(name)           \
+    int name(void) {                \
+        CALLED();                   \
+        return fail(NOT_SUPPORTED); \
+    }
+#define CREATES(name)           \
+    int name(void **handle) {   \
+        CALLED();               \
+        *handle = new_handle(); \
+        return OK;              \
+    }
+#define ANSWERS(name, type, value) \
+    int name(type *out) {          \
+        CALLED();                  \
+        *out = (value);            \
+        return OK;                 \
+    }
+#define TRY(call)                        \
+    do {                                 \
+        int error_ = (call);             \
+        if (error_) return fail(error_); \
+    } while (0)
+#define IN_CONTEXT()                        \
+    do {                                    \
+        CALLED();                           \
+        TRY(start_context(current_device)); \
+    } while (0)
+#define DOES_NOTHING(name) \
+    int name(void) {       \
+        IN_CONTEXT();      \
+        return OK;         \
+    }
 
 #pragma GCC visibility push(hidden)
 
-struct usage { int pid; size_t bytes; };
+/* Which of NVML's lists shows a process. */
+enum role { COMPUTE = 1, GRAPHICS = 2, MPS_CLIENT = 4 };
+struct usage {
+    int pid, roles;
+    size_t bytes;
+};
 
 extern __thread int current_device, last_error;
 extern _Atomic int open_captures;
@@ -32,6 +81,8 @@ extern _Atomic int open_captures;
 void note_call(const char *name, char seen[2]);
 int fail(int error);
 void *new_handle(void);
+size_t setting(const char *variable);
+bool has_word(const char *variable, const char *word);
 
 /* A "card" is a device as NVML counts them, before CUDA_VISIBLE_DEVICES. */
 int card_count(void);
@@ -40,6 +91,8 @@ int capability(void);
 void card_uuid(int card, unsigned char uuid[16]);
 int card_users(int card, struct usage users[MOST_PROCESSES]);
 size_t card_used(int card);
+/* Adds to the count, shared by all processes, of NVML's readings of memory, and returns it. */
+uint64_t count_readings(int more);
 
 int start_driver(void);
 int device_count(void);
@@ -53,7 +106,11 @@ int charge(int device, size_t bytes);
 void refund(int device, size_t bytes);
 
 /* Device addresses have no memory behind them. A range's `charged` bytes are refunded when it is freed. */
-struct range { char *start; size_t size, charged; int device; };
+struct range {
+    char *start;
+    size_t size, charged;
+    int device;
+};
 int take_range(void **start, int device, size_t size, size_t charged);
 int free_range(void *start);
 bool find_range(const void *address, struct range *found);
