@@ -5,10 +5,14 @@ from __future__ import annotations
 import argparse
 import math
 import sys
+from typing import TYPE_CHECKING
 
 from memviewer.errors import MemviewerError
 from memviewer.plain_text import printable, say
 from memviewer.units import format_bytes, format_change, format_seconds
+
+if TYPE_CHECKING:
+    from memviewer.store.run import Run
 
 EXAMPLES = """examples:
   memviewer attach                    list your Python processes
@@ -37,8 +41,6 @@ def execute(args: argparse.Namespace) -> int:
     if args.duration is not None and not args.duration > 0:
         raise MemviewerError("--duration must be a number of seconds above 0")
 
-    from memviewer.analysis.outside import outside_changes
-    from memviewer.analysis.process_groups import process_label
     from memviewer.attach.visit import Visit
     from memviewer.gui.launch import has_display
     from memviewer.reports.terminal import print_report
@@ -54,16 +56,30 @@ def execute(args: argparse.Namespace) -> int:
     (run,) = open_runs([visit.output])
     with run:
         print_report([run], sys.stdout, brief=True)
-        if changes := outside_changes(run):
-            print("\nPrivate memory as seen from outside:")
-        for change in changes:
-            sizes = f"{format_bytes(change.last):>9}  {format_change(change.last - change.first):>10}"
-            print(
-                f"  {sizes} in {format_seconds(change.seconds)}  {printable(process_label(change.process))}"
-            )
+        _print_outside(run)
     sys.stdout.flush()
     visit.wait_for_window()
     return 0
+
+
+def _print_outside(run: Run) -> None:
+    from memviewer.analysis.outside import outside_changes, outside_devices
+    from memviewer.analysis.process_groups import process_label
+
+    tables = {"Private memory as seen from outside": changes} if (changes := outside_changes(run)) else {}
+    for gpu in outside_devices(run):
+        heading = f"Memory on {printable(gpu.device)} as nvidia-smi counts it"
+        if gpu.free_bytes is not None and gpu.total_bytes is not None:
+            heading += f" ({format_bytes(gpu.free_bytes)} of {format_bytes(gpu.total_bytes)} is free)"
+        tables[heading] = gpu.changes
+    for heading, changes in tables.items():
+        print(f"\n{heading}:")
+        if not changes:
+            print("  the driver gives no figure by process")
+        for change in changes:
+            sizes = f"{format_bytes(change.last):>9}  {format_change(change.last - change.first):>10}"
+            name = printable(process_label(change.process))
+            print(f"  {sizes} in {format_seconds(change.seconds)}  {name}")
 
 
 def _list() -> int:

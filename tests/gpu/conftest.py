@@ -1,10 +1,9 @@
 """Every test in this folder needs a CUDA build of torch, and gets a card or the emulated driver."""
 
-import platform
-
 import pytest
 
 from tests.support.gpu import machine
+from tests.support.gpu.emulator import CAN_BUILD
 
 
 def pytest_itemcollected(item):
@@ -16,5 +15,5 @@ def pytest_runtest_setup(item):
     here.test_needs_emulator = bool(item.get_closest_marker("emulated"))
     if here.has_card and not here.test_needs_emulator:
         return
-    if not (here.cuda or "").startswith("13.") or platform.machine() != "x86_64":
-        pytest.skip("the emulated driver needs x86-64 and torch built for CUDA 13: see `make test-cuda`")
+    if not (here.cuda or "").startswith("13.") or not CAN_BUILD:
+        pytest.skip("the emulated driver needs x86-64 Linux, gcc and torch for CUDA 13: see `make test-cuda`")
