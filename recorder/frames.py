@@ -12,7 +12,7 @@ from types import FrameType
 from .format import Frame, Stack
 
 OWN_FOLDER = os.path.dirname(os.path.abspath(__file__)) + os.sep
-_STANDARD_FOLDER = os.path.dirname(os.__file__) + os.sep
+STANDARD_FOLDER = os.path.dirname(os.__file__) + os.sep
 # Installed packages, and the code that torch.compile and torch.fx generate.
 _LIBRARY_MARKS = ("site-packages", "dist-packages", "torchinductor_", "<frozen ", "<eval_with_key>")
 _DEEPEST = 64
@@ -20,10 +20,10 @@ _DEEPEST = 64
 
 @lru_cache(maxsize=8192)
 def is_user_file(file: str) -> bool:
-    if file.startswith((OWN_FOLDER, _STANDARD_FOLDER)) or any(mark in file for mark in _LIBRARY_MARKS):
+    if file.startswith((OWN_FOLDER, STANDARD_FOLDER)) or any(mark in file for mark in _LIBRARY_MARKS):
         return False
     torch_file = getattr(sys.modules.get("torch"), "__file__", None)
-    return not (torch_file and file.startswith(os.path.dirname(torch_file) + os.sep))
+    return not (torch_file and file.startswith(torch_file.rpartition(os.sep)[0] + os.sep))
 
 
 def frame_at(file: str, line: int, function: str) -> Frame:
