@@ -57,7 +57,8 @@ def compare(before: Run, after: Run, findings: Callable[[Run], list[Finding]] = 
     old, new = ({(p.device, p.measure): p.bytes for p in overview.peaks(run)} for run in (before, after))
     peaks = [Change(*key, old.get(key), new.get(key)) for key in old | new]
     verdict, summary = _verdict(changes, before, after)
-    if any(change.after and change.after.kind == "oom" for change in changes):
+    fails = any(change.after and change.after.kind == "oom" for change in changes)
+    if fails and (verdict != "unknown" or not overview.died_of_memory(after)):
         summary += f" {after.name} runs out of memory."
     steps, categories, lines = differences(before, after)
     return Comparison(verdict, summary, changes, peaks, steps, categories, lines)

@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from memviewer.analysis import endings
 from memviewer.analysis.cuda import DeviceTotals, devices
 from memviewer.analysis.leaks.history import histories
 from memviewer.analysis.process_groups import leads
 from memviewer.store.run import Process, Run
 from memviewer.units import counted
+from recorder.format.storage import LOST_ROWS
 
 _FEWEST_LOOKS = 4
 """Growth is told from warm-up by three rises."""
@@ -75,6 +77,31 @@ def gaps(run: Run) -> list[Gap]:
     return list(first.values())
 
 
+def lost_rows(run: Run) -> Gap | None:
+    """Where the recording first lost rows of every kind: its end, or a part in the middle."""
+    return next((gap for gap in gaps(run) if gap.probe == LOST_ROWS), None)
+
+
+def died_of_memory(run: Run) -> list[Process]:
+    """The processes that memory ended. A helper that took no step does not count if the program succeeded."""
+    processes = run.processes()
+    blamed = {i for f in endings.findings(run) if f.kind == "oom" for i in (f.process, *f.similar)}
+    dead = [process for process in processes if process.ended == "oom" or process.index in blamed]
+    failed = dead and any(_failed(run, process) for process in processes if leads(process))
+    return [process for process in dead if failed or leads(process) or process.steps]
+
+
+def _failed(run: Run, process: Process) -> bool:
+    codes = run.table("endings", process.index)["code"]
+    return process.ended not in ("exit", "running") or bool((codes > 0).any())
+
+
+def memory_ending(dead: Sequence[Process]) -> str:
+    """In words, for the processes of `died_of_memory`. That a kill was for memory is inferred."""
+    certain = any(process.ended == "oom" for process in dead)
+    return "ran out of memory" if certain else "appears to have run out of memory"
+
+
 def loop_steps(run: Run) -> int:
     """Of the training loop. DataLoader workers count batches, of which there may be more."""
     return max((process.steps for process in _loops(run)), default=0)
@@ -90,6 +117,10 @@ def why_unjudged(run: Run) -> str | None:
     """Why the lack of a leak finding says nothing about this run. None when it does."""
     if run.kind == "snapshot":
         return "a snapshot has no steps and no holders; record the program with `memviewer run`"
+    if dead := died_of_memory(run):
+        return f"it {memory_ending(dead)}, and growth that began shortly before would not show"
+    if gap := lost_rows(run):
+        return "the recording is incomplete" + (f" after step {gap.step:,}" if gap.step else "")
     if run.info().get("attach") in ("outside", "waiting"):
         return "it was seen from outside only; `memviewer attach PID --inject` finds holders"
     samples = run.table("samples")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 
+from memviewer.analysis import overview
 from memviewer.analysis.process_groups import group_processes, process_label
 from memviewer.gui.model.state import View
 from memviewer.gui.model.subject import Subject, describe_run
@@ -22,7 +23,14 @@ def describe_status(subject: Subject) -> tuple[str, bool]:
     run = subject.run
     if control.is_waiting(run):
         return "Waiting: the recorder starts when the process next runs Python code", False
-    return describe_run(subject), control.can_sample(run)
+    status = describe_run(subject)
+    if (dead := overview.died_of_memory(run)) and (
+        ending := overview.memory_ending(dead)
+    ) not in status.lower():
+        status = f"{ending.capitalize()}. {status}"
+    if overview.lost_rows(run):
+        status = f"Incomplete recording. {status}"
+    return status, control.can_sample(run)
 
 
 def _processes(view: View) -> list[tuple[str, int]]:

@@ -23,6 +23,7 @@ _VOCABULARY = {
     "info": ("key",),
     "processes": ("role", "start"),
     "endings": ("how",),
+    "gaps": ("probe",),
     "step_sources": ("source",),
     "samples": ("trigger",),
     "storages": ("category", "dtype", "shape"),

@@ -27,6 +27,8 @@ class Part:
         self.devices = cuda.devices(run)
         self.peaks = overview.peaks(run, self.devices)
         self.gaps = overview.gaps(run)
+        self.complete = overview.lost_rows(run) is None
+        self.died_of_memory = overview.died_of_memory(run)
         self.unjudged = overview.why_unjudged(run)
         self.steps = overview.loop_steps(run) or None
         self.seconds = overview.seconds(run)

@@ -23,6 +23,8 @@ def report_document(report: Report) -> dict[str, Any]:
         "verdict": report.verdict,
         "steps": max((p.steps for part in parts for p in part.processes.values() if p.steps), default=None),
         "ended": worst_ending([part.ended for part in parts]),
+        "died_of_memory": any(part.died_of_memory for part in parts),
+        "complete": all(part.complete for part in parts),
         "findings": [finding_document(entry) for entry in report.entries],
         "processes": [
             {

@@ -23,6 +23,8 @@ def failures(report: Report, fail_on: str | None, max_peak: int | None) -> list[
             peaks = on_gpus or [peak for peak in part.peaks if peak.measure == "resident"]
             if not peaks:
                 lines.append(f"{gate}: the peak of {part.run.name} is unknown")
+            elif not part.complete:
+                lines.append(f"{gate}: the recording {part.run.name} is incomplete, and may lack the peak")
             for peak in peaks:
                 if peak.bytes > max_peak:
                     size, excess = format_bytes(peak.bytes), format_bytes(peak.bytes - max_peak)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from memviewer.analysis.cuda import DeviceTotals
 from memviewer.analysis.finding import Finding, Site
+from memviewer.analysis.overview import memory_ending
 from memviewer.analysis.process_groups import leads, process_label
 from memviewer.reports.content import Entry, Part, Report
 from memviewer.store.control import was_left_running
@@ -38,6 +39,7 @@ class Card(NamedTuple):
 def cards(report: Report, brief: bool = False) -> Iterator[Card]:
     """With `brief`, notes are cut down to their headlines when there is something more urgent."""
     urgent = report.with_severity("leak", "warning")
+    urgent.sort(key=lambda entry: not (entry.finding.kind == "oom" and entry.part.died_of_memory))
     for entry in urgent:
         yield _entry_card(report, entry)
     yield from _verdicts(report, urgent)
@@ -56,8 +58,13 @@ def heading(part: Part) -> str:
     facts = [f"{counted(part.steps, 'step') if part.steps else 'no steps'} in {format_seconds(part.seconds)}"]
     if len(part.processes) > 1:
         facts.append(f"{len(part.processes):,} processes")
-    ending = "left running" if was_left_running(part.run) else _ENDINGS[part.ended]
-    return f"{part.run.name}: {', '.join(facts)}, {ending}"
+    if part.died_of_memory:
+        facts.append(memory_ending(part.died_of_memory))
+    elif was_left_running(part.run):
+        facts.append("left running")
+    elif part.complete or part.ended != "exit":
+        facts.append(_ENDINGS[part.ended])
+    return f"{part.run.name}: {', '.join(facts)}{'' if part.complete else '; the recording is incomplete'}"
 
 
 def rate(finding: Finding) -> str | None:

@@ -2,6 +2,9 @@
 
 from .schema import PROCESS, table
 
+LOST_ROWS = "journal"
+"""The `probe` of a row of `gaps` which says that rows of any table are missing."""
+
 TABLES = (
     table("text_bytes", "The UTF-8 bytes of all texts, end to end.", ("byte", "u1", "One byte.")),
     table(

@@ -39,9 +39,11 @@ def _second_line(view: View, finding: Finding) -> str:
 
 
 def _verdict(view: View) -> str:
-    """What to say when no leak is listed."""
+    """What to say above the list."""
     if view.findings is None:
         return "Analysing…"
+    if dead := overview.died_of_memory(view.subject.run):
+        return f"The program {overview.memory_ending(dead)}."
     if any(finding.severity == "leak" for finding in view.findings):
         return ""
     if reason := overview.why_unjudged(view.subject.run):
