@@ -59,7 +59,7 @@ TABLES = (
     ),
     table(
         "device_steps",
-        "The CUDA allocator's counters at the end of each step (of every few, when steps are very fast), "
+        "The CUDA allocator's counters at the end of each step, at each failed allocation, "
         "and on a timer while no step arrives.",
         PROCESS,
         DEVICE,
@@ -129,6 +129,9 @@ TABLES = (
         ("free_bytes", "i8", "Memory that was free on the device."),
         ("limit_bytes", "i8", "The device's capacity, or the process's share if it set a memory fraction."),
         ("stack", "stack", "Where it failed."),
+        ("allocated_bytes", "i8", "Bytes in blocks that were in use."),
+        ("reserved_bytes", "i8", "Bytes in segments."),
+        ("node", "text", "The autograd node, if it failed in backward."),
         ("optimizer", "text", "The class of the optimizer, if it failed inside `step()`."),
         ("missing_state_bytes", "i8", "State that this optimizer had still to allocate on the device."),
     ),

@@ -34,7 +34,7 @@ class CudaBlocks(Probe):
     def before_sample(self, sample: Sample) -> None:
         self._current, self.failed_requests = False, {}
         devices, history = self.host.find(CudaDevices), self.host.find(CudaHistory)
-        if devices is None or not devices.used:
+        if devices is None or not devices.used or not devices.readable():
             return
         switch = history.switch if history else None
         if backend() != "native":

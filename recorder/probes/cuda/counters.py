@@ -8,13 +8,11 @@ from typing import Any
 from ...format import TABLES, UNKNOWN
 from ...probe import Host, Probe, Sample
 from .blocks import CudaBlocks
-from .devices import CudaDevices, backend, device_name, goes_without_cuda, torch
+from .devices import CudaDevices, backend, device_name, goes_without_cuda, torch, torch_version
 from .history import CudaHistory
 from .peaks import Peaks
 
 _COLUMNS = TABLES["device_steps"].names[2:]
-_INTERVAL = 0.01
-"""Seconds between two readings, each of which builds some forty dicts."""
 _PINNED_INTERVAL = 1.0
 _NOTABLE_GROWTH = 1 << 20
 _NOTABLE_FACTOR = 1.25
@@ -29,10 +27,11 @@ class CudaCounters(Probe):
         self._devices = host.find(CudaDevices)
         self._writers: dict[int, Callable[..., None]] = {}
         self._peaks: Peaks | None = None
+        self._blocks = host.find(CudaBlocks)
         self._late = bool(torch().cuda.is_initialized())
         """The first peaks then include the time before the recording."""
         self._native = True
-        self._due = self._pinned_due = 0.0
+        self._pinned_due = 0.0
         self._pinned = (0, 0)
         self._step = host.step
         self._allocated = self._sampled_high = 0
@@ -43,9 +42,9 @@ class CudaCounters(Probe):
 
     def on_step(self, now: float) -> None:
         stepped, self._step = self.host.step != self._step, self.host.step
-        if self._devices is None or not self._devices.used or (stepped and now < self._due):
+        if self._devices is None or not self._devices.used or not self._devices.readable():
             return
-        self._due, self._allocated = now + _INTERVAL, 0
+        self._allocated = 0
         if self._peaks is None:
             self._peaks, self._native = Peaks(torch()._C), backend() == "native"
         for index in self._devices.used:
@@ -83,8 +82,7 @@ class CudaCounters(Probe):
         )
         if not self._native:  # cudaMallocAsync leaves the others at zero
             return UNKNOWN, allocated, active, reserved, UNKNOWN, UNKNOWN
-        blocks = self.host.find(CudaBlocks)
-        private, private_split = (blocks and blocks.private.get(index)) or (UNKNOWN, 0)
+        private, private_split = (self._blocks and self._blocks.private.get(index)) or (UNKNOWN, 0)
         # The counter leaves out expandable segments.
         split = counters["inactive_split_bytes"]["all"]["current"]
         stranded = UNKNOWN if expandable else max(split - private_split, 0)
@@ -100,6 +98,8 @@ class CudaCounters(Probe):
             else ("active_bytes", "allocated_bytes")
         )
         in_use, held = (counters.get(name, {}).get("current", UNKNOWN) for name in names)
+        if torch_version() < (2, 13):
+            in_use = UNKNOWN  # These versions miss frees, so the counter rises as if it leaked.
         if held != UNKNOWN and (in_use, held) != self._pinned:
             self._pinned = (in_use, held)
             self.host.write("pinned_steps", {"allocated_bytes": in_use, "reserved_bytes": held})

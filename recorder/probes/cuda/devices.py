@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
+import re
 import sys
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any, TypeVar
 
 from ...format.caching import Settings
 from ...probe import Host, Probe, Sample
-from ...steps.patches import frame_evaluation, uncompiled
+from ...steps.patches import Patch, frame_evaluation, uncompiled
 
 _T = TypeVar("_T")
 _FIRST_STEPS = 16
@@ -18,6 +21,10 @@ _FIRST_STEPS = 16
 
 def torch() -> Any:
     return sys.modules["torch"]
+
+
+def torch_version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", torch().__version__)[:2]))
 
 
 def device_name(index: int) -> str:
@@ -62,6 +69,21 @@ def backend() -> str:
     return str(torch().cuda.memory.get_allocator_backend())
 
 
+def _settings_text() -> str:
+    """The first variable that is set, of those that this torch reads."""
+    names = ["PYTORCH_CUDA_ALLOC_CONF"]
+    if torch_version() >= (2, 10):
+        names += ["PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF"]
+    elif torch().version.hip:
+        names.insert(0, "PYTORCH_HIP_ALLOC_CONF")
+    return next((os.environ[name] for name in names if name in os.environ), "")
+
+
+def _has_pools() -> bool:
+    kind = getattr(torch().cuda, "MemPool", None)
+    return kind is not None and any(type(found) is kind for found in gc.get_referrers(kind))
+
+
 class CudaDevices(Probe):
     name = "cuda"
     passive = True
@@ -70,11 +92,36 @@ class CudaDevices(Probe):
         super().__init__(host)
         self.used: list[int] = []
         """The devices on which the allocator has reserved memory at some time."""
-        text = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
-        self.settings = Settings.parse(text)
+        self.settings = Settings()
         self._mute = False
+        self._timer: int | None = None
+        self._custom_allocator = torch().cuda.is_initialized() and _has_pools()
+        self._patch: Patch | None = None
+
+    def watch_allocators(self) -> None:
+        """Notice when the program makes an allocator of its own for a pool."""
+        bindings = torch()._C
+        original = bindings._cuda_customAllocator
+
+        @uncompiled
+        def make(*args: Any) -> Any:
+            self._custom_allocator = True
+            return original(*args)
+
+        self._patch = Patch(bindings, "_cuda_customAllocator", make)
+
+    def readable(self) -> bool:
+        """Whether this thread can ask the allocator now, without harm to the program."""
+        on_timer = get_ident() == self._timer
+        if torch()._C._cuda_getAllocatorBackend() == "cudaMallocAsync":
+            # Its statistics come from the driver, and asking from any thread invalidates a graph capture.
+            return not on_timer and not torch()._C._cuda_isCurrentStreamCapturing()
+        # torch calls a pool's own allocator with its mutex held, and that allocator may need the GIL.
+        # Reading holds the GIL while it waits for the mutex, so the two would deadlock.
+        return not (on_timer and self._custom_allocator)
 
     def on_tick(self, now: float) -> None:
+        self._timer = get_ident()
         self.discover()
 
     def is_idle(self) -> bool:
@@ -89,7 +136,7 @@ class CudaDevices(Probe):
 
     def discover(self) -> None:
         cuda = torch().cuda
-        if self._mute or not cuda.is_initialized():
+        if self._mute or not cuda.is_initialized() or not self.readable():
             return
         for index in range(cuda.device_count()):
             try:
@@ -105,6 +152,9 @@ class CudaDevices(Probe):
 
     def add(self, index: int) -> None:
         if index not in self.used:
+            if not self.used and not self.settings.text:
+                # Not earlier: many programs set the variable after they import torch.
+                self.settings = Settings.parse(_settings_text())
             self.used = sorted([*self.used, index])
             self._describe(index)
 
@@ -130,3 +180,9 @@ class CudaDevices(Probe):
             "max_split_bytes": self.settings.max_split,
         }
         self.host.write("devices", row)
+
+    def close(self) -> None:
+        if self._patch is not None:
+            self._patch.remove()
+
+    forget = close

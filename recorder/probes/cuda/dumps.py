@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+from collections.abc import Iterator
+from threading import get_ident
 from typing import Any
 
 from ...format import UNKNOWN, Stack
 from ...format.allocator import EXPANDABLE, SMALL, Action
 from ...frames import OWN_FOLDER, frame_at
+from ...steps.patches import Patch
 from ..layouts import Entry, Layout
 from .devices import torch
 
 _DEEPEST = 64
+_dumping: set[int] = set()
+"""The threads that are in `take_dump`."""
 
 
 def accepts(function: Any, keyword: str) -> bool:
@@ -26,11 +32,40 @@ def pool_name(identity: Any) -> str:
     return "{},{}".format(*identity) if identity and any(identity) else ""
 
 
+@contextlib.contextmanager
+def without_lazy_inductor() -> Iterator[None]:
+    """To name the frames of a stack, torch looks for `torch._inductor`, and that would import Dynamo."""
+    original, thread = vars(torch()).get("__getattr__"), get_ident()
+    if original is None or "_inductor" in vars(torch()):
+        yield
+        return
+
+    def lookup(name: str) -> Any:
+        if name == "_inductor" and get_ident() == thread:
+            raise AttributeError(name)
+        return original(name)
+
+    patch = Patch(torch(), "__getattr__", lookup)
+    try:
+        yield
+    finally:
+        patch.remove()
+
+
 def take_dump(*, traces: bool = True) -> Dump:
     memory = torch().cuda.memory
-    if traces or not can_omit_traces():
-        return Dump(memory._snapshot())
-    return Dump({"segments": memory.memory_snapshot(include_traces=False)})
+    _dumping.add(thread := get_ident())
+    try:
+        with without_lazy_inductor():
+            if traces or not can_omit_traces():
+                return Dump(memory._snapshot())
+            return Dump({"segments": memory.memory_snapshot(include_traces=False)})
+    finally:
+        _dumping.discard(thread)
+
+
+def is_our_dump() -> bool:
+    return get_ident() in _dumping
 
 
 class Dump:

@@ -12,13 +12,16 @@ from ...frames import stack_of
 from ...probe import Host, Probe, Sample
 from ...stillness import callers, other_stacks
 from .blocks import CudaBlocks
-from .devices import CudaDevices, backend, device_name, shielded, torch, when_started
+from .counters import CudaCounters
+from .devices import CudaDevices, backend, device_name, shielded, torch, torch_version, when_started
 from .history import CudaHistory
 from .optimizers import missing_state, stepping_optimizer
 
 _SECONDS, _SHARE = 2.0, 0.02
 """What samples at failures may cost in all. A search for the largest batch fails many times."""
 _MOST_ROWS = 10_000
+_SEARCH_SECONDS = 3.0
+"""For the holders at a failure. It is the search that matters most, and there may be no other."""
 
 
 class CudaFailures(Probe):
@@ -34,8 +37,13 @@ class CudaFailures(Probe):
             when_started(shielded(host, self.name, self._attach))
 
     def _attach(self) -> None:
-        # An observer cannot be detached, so after `close` it only returns.
-        if self._open and backend() == "native":
+        if not self._open or backend() != "native":
+            return
+        if torch_version() < (2, 5) and torch()._C._cuda_getDeviceCount() > 1:
+            # There the observer reaches only the first device, and breaks the others' errors.
+            self.host.gap(self.name, "before torch 2.5, failures are seen only with one visible GPU")
+        else:
+            # An observer cannot be detached, so after `close` it only returns.
             torch()._C._cuda_attach_out_of_memory_observer(shielded(self.host, self.name, self._observe))
 
     def _observe(self, index: int, wanted: int, limit: int, free: int) -> None:
@@ -52,6 +60,11 @@ class CudaFailures(Probe):
         row |= _place(self._frames(), index)
         if devices := self.host.find(CudaDevices):
             devices.add(index)
+            counters = devices.counters(index)
+            row |= {name: counters[name]["all"]["current"] for name in ("allocated_bytes", "reserved_bytes")}
+        if timeline := self.host.find(CudaCounters):
+            row["time"] = now = time.time()
+            timeline.on_step(now)
         self._pending[get_ident()] = index, row
         began = time.monotonic()
         if self._spent < _SECONDS + _SHARE * (began - self._began):
@@ -67,6 +80,10 @@ class CudaFailures(Probe):
             return own
         stacks = other_stacks()
         return next((stacks[thread] for thread in list(self.host.loop.in_backward) if thread in stacks), own)
+
+    def before_sample(self, sample: Sample) -> None:
+        if self._count and sample.trigger in ("oom", "error"):
+            sample.deadline = max(sample.deadline, time.thread_time() + _SEARCH_SECONDS)
 
     def on_sample(self, sample: Sample) -> None:
         if sample.trigger != "oom" or get_ident() not in self._pending:
@@ -87,6 +104,8 @@ class CudaFailures(Probe):
 
 def _place(frames: list[FrameType], index: int) -> dict[str, Any]:
     columns: dict[str, Any] = {"stack": stack_of(frames)}
+    if (node := torch()._C._current_autograd_node()) is not None:
+        columns["node"] = node.name()
     if (optimizer := stepping_optimizer(frames[0] if frames else None)) is not None:
         columns["optimizer"] = type(optimizer).__name__
         columns["missing_state_bytes"] = missing_state(optimizer, device_name(index))

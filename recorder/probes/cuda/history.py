@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
+import weakref
+from collections.abc import Callable
 
 from ...probe import Host, Probe
 from ..layouts import Layout
@@ -43,7 +46,24 @@ class CudaHistory(Probe):
         self._step = self._entries = self._blocks_at_clear = 0
         if self._devices is not None and hasattr(torch()._C, "_cuda_record_memory_history"):
             self.switch = Switch(shielded(host, self.name, self._give_way))
+            self._devices.watch_allocators()
+            self.before_fork = shielded(host, self.name, self._pause)
+            self.after_fork = shielded(host, self.name, self._resume)
+            _running.add(self)
             when_started(shielded(host, self.name, self._on_start))
+
+    def _pause(self) -> None:
+        """A history gives its thread a callback that uses CUDA, and so fails noisily in a forked child."""
+        with self._lock:
+            if self.switch is not None and self.switch.waits_for_this_thread:
+                if self.tracing:
+                    self.drain(clear=True)
+                self.switch.stop()
+
+    def _resume(self) -> None:
+        with self._lock:
+            if self.switch is not None and self.tracing and not self.switch.is_on:
+                self.switch.start(_RING)
 
     def _on_start(self) -> None:
         # It may run inside torch's start-up, when CUDA does not yet count as started.
@@ -79,7 +99,7 @@ class CudaHistory(Probe):
     def on_tick(self, now: float) -> None:
         """Within a long step, keep the ring from overflowing and an automatic window within its bound."""
         with self._lock:
-            if self.tracing:
+            if self.tracing and self._devices is not None and self._devices.readable():
                 waiting = _ENTRIES_PER_BLOCK * (self._blocks_made() - self._blocks_at_clear)
                 if self._asked and waiting > _RING // 2:
                     self.drain(clear=True)
@@ -98,6 +118,8 @@ class CudaHistory(Probe):
     def _follow_schedule(self, cold: bool = False) -> None:
         assert self.switch is not None
         due = self._window[0] <= self.host.step < self._window[1]
+        if due:
+            self.switch.notice_theirs()
         if self.tracing and (not due or (not self._asked and self._entries > _AUTOMATIC_ENTRIES)):
             self._stop()
         elif due and self.switch.theirs:
@@ -173,14 +195,25 @@ class CudaHistory(Probe):
             return dump
 
     def forget(self) -> None:
+        _running.discard(self)
         self._closed, self.tracing, self._lock = True, False, threading.RLock()
         if self.switch is not None:
             self.switch.unhook()
 
     def close(self) -> None:
+        _running.discard(self)
         self._closed = True
         if self.switch is not None:
             try:
                 self._give_way()
             finally:
                 self.switch.unhook()
+
+
+def _tell_running(hook: str) -> Callable[[], object]:
+    return lambda: [getattr(history, hook)() for history in list(_running)]
+
+
+_running: weakref.WeakSet[CudaHistory] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_tell_running("before_fork"), after_in_parent=_tell_running("after_fork"))

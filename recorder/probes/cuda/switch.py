@@ -8,9 +8,17 @@ from typing import Any
 
 from ...steps.patches import Patch, uncompiled
 from .devices import backend, torch
-from .dumps import accepts, can_omit_traces
+from .dumps import accepts, can_omit_traces, is_our_dump, without_lazy_inductor
 
-_BINDINGS = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
+
+def _without_history(snapshot: dict[str, Any]) -> dict[str, Any]:
+    """What the snapshot would hold had nothing been recorded."""
+    for trace in (*snapshot["device_traces"], snapshot.get("external_annotations", [])):
+        trace.clear()
+    for segment in snapshot["segments"]:
+        for entry in (segment, *segment["blocks"]):
+            entry["frames"] = []
+    return snapshot
 
 
 class Switch:
@@ -28,14 +36,41 @@ class Switch:
         memory, bindings = torch().cuda.memory, torch()._C
         self._can_clear = accepts(memory._record_memory_history_impl, "clear_history")
         self._can_omit_traces = can_omit_traces()
-        if torch().cuda.is_initialized() and backend() == "native":
-            self.theirs = bool(bindings._cuda_isHistoryEnabled())
-            self.cheap = not self.theirs
+        self._is_enabled: Callable[[], bool] = getattr(bindings, "_cuda_isHistoryEnabled", lambda: False)
+        self._ever_theirs = False
+        self.notice_theirs()
+        wrappers: dict[str, Callable[[Any], object]] = {
+            "_cuda_record_memory_history": self._watching,
+            "_cuda_record_memory_history_legacy": self._watching,
+            "_cuda_isHistoryEnabled": self._hiding_that_it_is_on,
+            "_cuda_memorySnapshot": self._hiding_events,
+        }
         self._patches = [
-            Patch(bindings, name, self._watching(getattr(bindings, name)))
-            for name in _BINDINGS
+            Patch(bindings, name, wrap(getattr(bindings, name)))
+            for name, wrap in wrappers.items()
             if hasattr(bindings, name)
         ]
+
+    def notice_theirs(self) -> None:
+        """Look for a history that our wrappers did not see start: an earlier one, or one from C++."""
+        idle = self._owner is None and not self.theirs
+        if idle and torch().cuda.is_initialized() and backend() == "native" and self._is_enabled():
+            self.theirs, self._ever_theirs, self.cheap = True, True, False
+
+    def _hiding_that_it_is_on(self, original: Callable[[], bool]) -> Callable[[], bool]:
+        """Code that finds a history on does not start its own, and would rely on ours, which we clear."""
+        return uncompiled(lambda: self._owner is None and original())
+
+    def _hiding_events(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        @uncompiled
+        def snapshot(*args: Any) -> Any:
+            self.notice_theirs()
+            if self._ever_theirs or is_our_dump():
+                return original(*args)
+            with without_lazy_inductor():
+                return _without_history(original(*args))
+
+        return snapshot
 
     def _watching(self, original: Callable[..., None]) -> Callable[..., None]:
         @uncompiled
@@ -44,6 +79,7 @@ class Switch:
                 self.theirs = True  # from here on, no thread of ours starts a window
                 self._give_way()
                 self.theirs = bool(enabled)
+                self._ever_theirs |= self.theirs
                 self.cheap = not enabled or (args[1:2] == ("python",) and self._can_omit_traces)
                 self._owner = None
             original(enabled, *args, **kwargs)
@@ -62,6 +98,7 @@ class Switch:
         if not self._can_clear and self._owner is not None:
             self._set(None)
         clear = {"clear_history": True} if self._can_clear else {}
+        # No stacks at frees: in torch 2.11, gathering one there can clear an exception that is being raised.
         self._set("all", context="alloc", stacks="python", max_entries=entries, **clear)
         self._owner = self._owner or get_ident()
 
@@ -75,6 +112,10 @@ class Switch:
             self._owner = None
         else:
             self._set("state", context=None, stacks="python", clear_history=True)
+
+    @property
+    def is_on(self) -> bool:
+        return self._owner is not None
 
     @property
     def waits_for_this_thread(self) -> bool:
