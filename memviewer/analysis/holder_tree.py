@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -70,6 +71,12 @@ def walk(holders: Iterable[Holder]) -> Iterator[Holder]:
 def lies_under(path: str | None, *outer: str) -> bool:
     """Whether a path is one of the others or goes on from it. `losses_of_today` is not under `losses`."""
     return any(path and path.startswith(one) and path[len(one) :][:1] in " .[(" for one in outer)
+
+
+def variable_name(path: str) -> str:
+    """The path as it is written in code: `agent.saved_actions`."""
+    path = re.sub(r"^(global|.*\(\) local) ", "", path)
+    return re.sub(r"(\._\w+)?\.<(?!cache>).*", "", path)  # the rest has no name in code
 
 
 def find(roots: Iterable[Holder], path: str) -> Holder | None:

@@ -13,7 +13,11 @@ TITLES = {
     "leak": "a leak",
     "fixed-cost": "fixed cost",
     "activations": "activations",
+    "retained-graph": "graphs of earlier passes",
+    "traceback": "an earlier error's traceback",
     "fragmentation": "fragmentation",
+    "private-pools": "memory in private pools",
+    "graph-capture": "a cache that could not be emptied",
     "other-process": "another process",
     "outside": "memory outside the allocator",
     "tensors": "live tensors",
@@ -39,6 +43,15 @@ REMEDIES = {
         "run it under torch.no_grad()."
     ),
     "fragmentation": f"{EXPANDABLE} empty_cache() will not help: the allocator has tried that already.",
+    "traceback": (
+        "Retry after the `except` block has ended, not inside it: set a flag there and test it afterwards. "
+        "Keep str(error), not the error itself."
+    ),
+    "private-pools": (
+        "Delete the CUDA graphs and MemPools that are no longer needed, or let graphs share one pool with "
+        "torch.cuda.graph(..., pool=...). torch.compile's mode 'reduce-overhead' keeps such pools too."
+    ),
+    "graph-capture": "Call torch.cuda.empty_cache() just before the capture or the use_mem_pool() block.",
     "other-process": (
         "See in nvidia-smi who else uses this GPU, and wait for them or choose another with "
         "CUDA_VISIBLE_DEVICES. If they are your own ranks, call torch.cuda.set_device() first in each, and "
@@ -51,13 +64,18 @@ REMEDIES = {
     "tensors": "Keep fewer tensors on the GPU: move what is not needed now to the CPU, or delete it.",
     "request": (
         "Check the shapes on the failing line for an unintended broadcast. If the size is meant, compute the "
-        "result in chunks."
+        "result in chunks, or use a smaller batch."
     ),
     "unknown": (
         "Run the program under `memviewer run`, which tells a leak from fixed cost and activations, and "
         "names the lines."
     ),
 }
+
+UNKNOWN_IN_RECORDING = (
+    "Try a smaller batch. To learn which lines made the memory, record again with --trace-steps around the "
+    "step that failed."
+)
 
 STILL_FRAGMENTED = (
     "Expandable segments are on already. Use fewer CUDA streams, since each has a cache of its own, and "

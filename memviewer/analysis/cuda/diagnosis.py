@@ -8,13 +8,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from memviewer.analysis.cuda import causes
-from memviewer.analysis.cuda.explanation import explain
 from memviewer.analysis.cuda.facts import device_facts
 from memviewer.analysis.cuda.ledger import BLUR, readings
 from memviewer.analysis.cuda.postmortem import PostMortem, ooms
 from memviewer.analysis.cuda.totals import DeviceTotals, devices
 from memviewer.analysis.finding import Finding
-from memviewer.errors import MemviewerError
 from memviewer.store.run import Run
 from memviewer.units import format_bytes as size
 from recorder.format.caching import MIB
@@ -32,31 +30,38 @@ def findings(run: Run, leaks: Sequence[Finding]) -> list[Finding]:
     """`leaks` are those found so far, which may be the cause of an OOM."""
     totals = devices(run) if run.tables.length("devices") else []
     growth = [finding for one in totals if (finding := _growth_outside(run, one))]
-    failures = list(_failures(run, ooms(run, [*leaks, *growth])))
-    failures += _unobserved_failures(run, {finding.process for finding in failures})
+    failures = list(_failures(ooms(run, [*leaks, *growth])))
     failed = {(finding.process, finding.device) for finding in failures}
     waste = [_fragmentation(run, one) for one in totals if (one.process, one.name) not in failed]
     return [*growth, *failures, *filter(None, waste)]
 
 
-def _failures(run: Run, reports: list[PostMortem]) -> Iterator[Finding]:
-    """One for each device and cause, from its last failure."""
-    examined = {(r.process, r.device) for r in reports if r.reserved_bytes is not None}
+def _failures(reports: list[PostMortem]) -> Iterator[Finding]:
+    """One for each device and cause, from the last failure that had a deep sample. The latest comes first."""
+    examined = {(r.process, r.device) for r in reports if r.sample is not None}
     counts = Counter((r.process, r.device) for r in reports)
     latest = {
-        (r.process, r.device, r.cause): r
+        (r.process, r.device, r.cause, r.survived and r.in_convolution): r
         for r in reports
-        if r.reserved_bytes is not None or (r.process, r.device) not in examined
+        if r.sample is not None or not r.survived or (r.process, r.device) not in examined
     }
-    survivors = {process.index for process in run.processes() if process.ended == "exit"}
-    for report in reversed(latest.values()):
+    for report in sorted(latest.values(), key=lambda report: -(report.time or 0)):
         count = counts[report.process, report.device]
         summary = report.summary + (f" In all, {count:,} allocations failed there." if count > 1 else "")
+        severity, title = "warning", f"out of memory: {causes.TITLES[report.cause]}"
+        if report.survived and report.in_convolution:
+            severity, title = "note", "a convolution was short of memory, and the run went on"
+            summary += (
+                " When a cuDNN algorithm's workspace does not fit, PyTorch catches the error itself and "
+                "takes an algorithm that needs less, which may be slower."
+            )
+        elif report.survived:
+            summary += " The program caught the error."
         yield Finding(
-            severity="warning",
+            severity=severity,
             kind="oom",
-            title=f"out of memory: {causes.TITLES[report.cause]}",
-            summary=summary + (" The program caught the error." if report.process in survivors else ""),
+            title=title,
+            summary=summary,
             fix=report.fix,
             process=report.process,
             device=report.device,
@@ -70,29 +75,6 @@ def _failures(run: Run, reports: list[PostMortem]) -> Iterator[Finding]:
             event=report.event,
             figures=report.figures,
         )
-
-
-def _unobserved_failures(run: Run, explained: set[int | None]) -> Iterator[Finding]:
-    """Errors from the driver or from cudaMallocAsync reach no observer. Their message is all there is."""
-    for process, how, detail, time in run.table("endings")[["process", "how", "detail", "time"]].tolist():
-        if process not in explained and run.text(how) == "oom":
-            try:
-                told = explain(run.text(detail))
-            except MemviewerError:
-                continue  # it was the host's memory
-            yield Finding(
-                severity="warning",
-                kind="oom",
-                title=f"out of memory: {causes.TITLES[told.cause]}",
-                summary=told.summary,
-                fix=told.fix.replace(causes.REMEDIES["unknown"], "").strip() or None,
-                process=process,
-                device=told.device,
-                bytes=told.requested_bytes,
-                estimated=True,
-                time=time,
-                figures=told.figures if told.capacity_bytes else (),
-            )
 
 
 def _growth_outside(run: Run, totals: DeviceTotals) -> Finding | None:

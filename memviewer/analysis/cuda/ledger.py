@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from memviewer.analysis.cuda.facts import known
+from memviewer.analysis.cuda.facts import device_rows, known
 from memviewer.analysis.cuda.fragmentation import cache_of
 from memviewer.store.allocator import FREE, State
 from memviewer.store.run import Axis, Run, Series
@@ -77,9 +77,44 @@ def _at(series: Series, time: Floats, *, low: bool = False, ahead: int = 0) -> F
     return np.append(series.low if low else series.high, np.nan)[rows]
 
 
+def device_total(run: Run, process: int, device: str) -> int | None:
+    """The device's memory as nvidia-smi shows it. torch's figure leaves out the driver's own part."""
+    totals = run.series("gpu_watch", "total_bytes", process, device, points=64).high
+    return known(totals[-1]) if len(totals) and len(readings(run, process, device).time) else None
+
+
 def readings(
     run: Run, process: int, device: str, between: tuple[float, float] | None = None, axis: Axis = "step"
 ) -> Readings:
+    """The moments at which the memory beyond the allocator is known, oldest first."""
+    failed = _at_failures(run, process, device)
+    if between is not None:
+        place = failed.step if axis == "step" else failed.time
+        failed = Readings._make(values[(place >= between[0]) & (place <= between[1])] for values in failed)
+    both = [
+        np.concatenate(pair) for pair in zip(_timed(run, process, device, between, axis), failed, strict=True)
+    ]
+    order = np.argsort(both[1], kind="stable")
+    return Readings(*(values[order] for values in both))
+
+
+def _at_failures(run: Run, process: int, device: str) -> Readings:
+    """A failed allocation tells the device's free memory at that very moment."""
+    rows = device_rows(run, "ooms", process, device)
+    total, free, own = (
+        run.series("gpu_watch", name, process, device, points=_READINGS)
+        for name in ("total_bytes", "free_bytes", "process_bytes")
+    )
+    rows = rows[(rows["reserved_bytes"] >= 0) & (rows["free_bytes"] >= 0) & bool(len(total.time))]
+    capacity = np.full(len(rows), total.high.max(initial=0))
+    beyond = np.maximum(capacity - rows["free_bytes"] - rows["reserved_bytes"], 0)
+    # What others use does not depend on this allocator, so the last reading before the failure will do.
+    time = np.maximum(rows["time"], own.time.min(initial=np.inf))
+    others = capacity - _at(free, time) - _at(own, time)
+    return Readings(rows["step"], rows["time"], capacity, beyond, np.clip(beyond - others, 0, beyond))
+
+
+def _timed(run: Run, process: int, device: str, between: tuple[float, float] | None, axis: Axis) -> Readings:
     """NVML is read from outside on a timer, so keep the readings from while the allocator held still."""
 
     def column(table: str, name: str) -> Series:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,18 +10,26 @@ from typing import Any
 import numpy as np
 
 from memviewer.analysis.cuda import causes
+from memviewer.analysis.cuda.blame import Blame, blame
 from memviewer.analysis.cuda.facts import known, own_frame, sites_of
-from memviewer.analysis.cuda.failure import Failure
+from memviewer.analysis.cuda.failure import Device, Failure
 from memviewer.analysis.cuda.fragmentation import fragmentation
-from memviewer.analysis.cuda.suspects import guilty_leak, main_holder
 from memviewer.analysis.finding import Finding, Site
 from memviewer.store.allocator import ALLOCATED
 from memviewer.store.run import Run
 from memviewer.units import format_bytes as size
 from recorder.format import Frame
+from recorder.format.objects import CATEGORIES
 
-_FIXED_SHARE = 0.80
-"""Of the tensors' bytes. Below it, a smaller batch still frees a useful part."""
+_BLAMED_CATEGORIES = {
+    "activations": ("activation",),
+    "retained-graph": ("activation",),
+    "tensors": ("other",),
+    "leak": ("activation", "other"),
+}
+_MOST_LINES = 3
+_MINOR_LINE = 0.1
+"""A line that made less than this part of what the top line made is left out."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,12 @@ class PostMortem:
     sites: tuple[Site, ...]
     """The line that failed, then those that hold the most or that pin segments."""
     holder: str | None
+    """The one that is to blame, if any is."""
+    holders: tuple[tuple[str, int], ...]
+    """The largest, with their bytes."""
+    survived: bool
+    """The error was caught, and the program went on."""
+    in_convolution: bool
     estimated: bool
     step: int | None
     time: float | None
@@ -55,36 +70,44 @@ class PostMortem:
 def ooms(run: Run, findings: Sequence[Finding]) -> list[PostMortem]:
     """One for each failed allocation, oldest first. The leaks among `findings` are possible causes."""
     leaks = [finding for finding in findings if finding.severity == "leak"]
-    return [_examine(run, row, leaks) for row in run.table("ooms")]
+    rows = run.table("ooms")
+    last = {process: number for number, process in enumerate(rows["process"].tolist())}
+    keys = rows[["process", "device"]].tolist()
+    devices = {key: Device(run, key[0], run.text(key[1])) for key in set(keys)}
+    return [
+        _examine(run, row, Failure(run, row, devices[key], last[key[0]] == number), leaks)
+        for number, (key, row) in enumerate(zip(keys, rows, strict=True))
+    ]
 
 
-def _examine(run: Run, row: Any, leaks: Sequence[Finding]) -> PostMortem:
-    failure = Failure(run, row)
-    leak = guilty_leak(run, failure, leaks)
-    cause, reason, fix = _cause(failure, leak)
-    leak = leak if cause == "leak" else None
+def _examine(run: Run, row: Any, failure: Failure, leaks: list[Finding]) -> PostMortem:
+    found = blame(run, failure, leaks)
+    summary, fix = f"{_what_happened(failure)} {found.reason}", found.fix
     if failure.capped:
-        reason += f" The process may use only {size(failure.limit)}, through set_per_process_memory_fraction."
-    state = failure.state
+        summary += (
+            f" The process may use only {size(failure.limit)}, through set_per_process_memory_fraction."
+        )
+    if found.cause == "unknown" and run.kind != "snapshot":
+        fix = causes.UNKNOWN_IN_RECORDING
     return PostMortem(
         process=failure.process,
         device=failure.device,
         requested_bytes=failure.request,
         request_exact=failure.exact,
         largest_usable_block_bytes=failure.largest_usable,
-        allocated_bytes=state.allocated_bytes if state else None,
-        reserved_bytes=state.reserved_bytes if state else None,
+        allocated_bytes=failure.allocated,
+        reserved_bytes=failure.reserved,
         free_bytes=failure.free,
-        cause=cause,
-        summary=f"{_what_happened(failure)} {reason}",
+        cause=found.cause,
+        summary=summary,
         fix=fix,
         figures=failure.figures(),
-        sites=(
-            *sites_of(run, [own_frame(failure.stack)], "failed"),
-            *((leak and leak.sites) or _blamed_lines(run, failure, cause)),
-        ),
-        holder=leak.holder if leak else main_holder(run, failure, "other") if cause == "tensors" else None,
-        estimated=bool(state and state.guessed),
+        sites=(*sites_of(run, [own_frame(failure.stack)], "failed"), *_blamed_lines(run, failure, found)),
+        holder=found.holder,
+        holders=tuple((share.path, share.bytes) for share in failure.holders),
+        survived=failure.survived,
+        in_convolution=failure.in_convolution,
+        estimated=failure.estimated,
         step=known(row["step"]),
         time=None if np.isnan(row["time"]) else float(row["time"]),
         sample=known(row["sample"]),
@@ -105,96 +128,26 @@ def _what_happened(failure: Failure) -> str:
     return text + "."
 
 
-def _cause(failure: Failure, leak: Finding | None) -> tuple[str, str, str]:
-    """Its key, the reasoning and the remedy."""
-
-    def verdict(cause: str, reason: str, first: str = "") -> tuple[str, str, str]:
-        return cause, reason, f"{first} {causes.REMEDIES[cause]}".strip()
-
-    state, capacity, request = failure.state, failure.capacity, failure.request or 0
-    if capacity and request > capacity:
-        return verdict("request", f"That is more than the whole device ({size(capacity)}).")
-    needed = failure.shortfall + failure.missing_state
-    others, leaked = 0 if failure.capped else failure.others or 0, leak.bytes or 0 if leak else 0
-    if capacity and others >= max(causes.HOG_SHARE * capacity, needed, leaked):
-        return verdict("other-process", f"Other processes held {size(others)} of its {size(capacity)}.")
-    if leak:
-        reason = f"The cause is a leak: {size(leak.bytes)} have piled up"
-        reason += f" since step {leak.since_step:,}" if leak.since_step else ""
-        reason += f", held by {leak.holder}." if leak.holder else "."
-        return "leak", reason, f"{leak.fix or ''} {causes.REMEDIES['leak']}".strip()
-    if state is None:
-        return "unknown", "The allocator's state at that moment is not known.", causes.REMEDIES["activations"]
-    if causes.is_fragmented(needed, failure.cached, state.reserved_bytes):
-        reason = (
-            f"The cause is fragmentation: {size(failure.cached)} were cached, but in pieces that did not fit."
-        )
-        return (
-            ("fragmentation", reason, causes.STILL_FRAGMENTED)
-            if failure.expandable
-            else verdict("fragmentation", reason)
-        )
-
-    beyond = failure.beyond or 0
-    if (
-        capacity
-        and not failure.capped
-        and not failure.in_optimizer
-        and beyond >= max(causes.OUTSIDE_SHARE * capacity, needed)
-    ):
-        whose = "by this process" if failure.others is not None else "by this process or by others"
-        return verdict(
-            "outside", f"{size(beyond - (failure.others or 0))} were held outside the allocator, {whose}."
-        )
-    return verdict(*_by_category(failure, state.allocated_bytes))
-
-
-def _by_category(failure: Failure, allocated: int) -> tuple[str, str, str]:
-    """The tensors themselves did not fit. Returns the cause, the reasoning, and advice to put first."""
-    usage, missing = failure.usage, failure.missing_state
-    fixed = usage["parameter"] + usage["gradient"] + usage["optimizer"]
-    state = f"{size(fixed)} of parameters, gradients and optimizer state"
-    if failure.in_optimizer and fixed + missing >= 0.5 * (allocated + missing):
-        inside = f"inside {failure.optimizer or 'the optimizer'}.step(), when the activations were gone"
-        reason = f"The cause is fixed cost. It failed {inside}: {state}"
-        if missing:
-            reason += f", and {size(missing)} of state not yet allocated, make {size(fixed + missing)}"
-        else:
-            reason += " leave no room for the update's temporaries"
-        advice = "A smaller batch won't help."
-        if any(frame.function.startswith("_multi_tensor_") for frame in failure.stack):
-            advice += " Pass fused=True or foreach=False to the optimizer, which needs fewer temporaries."
-        return "fixed-cost", reason + ".", advice
-    if fixed >= _FIXED_SHARE * (allocated + (failure.request or 0)) or (
-        failure.loading and fixed >= 0.5 * allocated
-    ):
-        reason = f"The cause is fixed cost: {state}, out of {size(allocated)} allocated."
-        return "fixed-cost", reason, "A smaller batch won't help much."
-    activations, rest = usage["activation"], max(allocated - fixed - usage["activation"], 0)
-    not_cache = "Fragmentation is not the cause."
-    if activations + (failure.request or 0) * failure.in_forward >= rest and activations + failure.in_forward:
-        reason = f"{not_cache} Activations held {size(activations)} of the {size(allocated)} allocated"
-        if failure.state and failure.state.guessed:
-            reason += (
-                ", going by their stacks. A snapshot cannot tell whether some are kept from earlier steps"
-            )
-        return "activations", reason + ".", ""
-    if usage["other"] >= 0.5 * rest > 0:
-        reason = f"{not_cache} Tensors that are no part of the model or its graph held {size(usage['other'])}"
-        return "tensors", f"{reason} of the {size(allocated)} allocated.", ""
-    return "unknown", f"{not_cache} {size(allocated)} were allocated, mostly by unknown lines.", ""
-
-
-def _blamed_lines(run: Run, failure: Failure, cause: str) -> tuple[Site, ...]:
+def _blamed_lines(run: Run, failure: Failure, found: Blame) -> tuple[Site, ...]:
+    """The lines that made most of the memory that is to blame. Outside traced steps they are unknown."""
     state = failure.state
-    if state is None or cause not in ("fragmentation", "activations", "tensors", "leak"):
+    if found.leak and found.leak.sites:
+        return found.leak.sites
+    if state is not None and found.cause == "fragmentation":
+        pins = fragmentation(run, failure.process, state).pins
+        return tuple(pin.site for pin in pins[:_MOST_LINES] if pin.site)
+    if state is None or found.cause not in _BLAMED_CATEGORIES:
         return ()
-    if cause == "fragmentation":
-        return tuple(pin.site for pin in fragmentation(run, failure.process, state).pins[:3] if pin.site)
+    names = _BLAMED_CATEGORIES[found.cause]
     blocks = state.blocks[state.blocks["state"] == ALLOCATED]
+    # A block with no category may be of any, since a sample does not list every tensor.
+    blocks = blocks[np.isin(blocks["category"], [-1, *map(CATEGORIES.index, names)])]
     stacks, which = np.unique(blocks["stack"], return_inverse=True)
-    held: dict[Frame | None, float] = {}
+    made: Counter[Frame] = Counter()
     for stack, total in zip(stacks.tolist(), np.bincount(which, blocks["size"]).tolist(), strict=True):
-        frame = own_frame(run.stack(stack))
-        held[frame] = held.get(frame, 0) + total
-    return sites_of(run, [f for f in sorted(held, key=lambda frame: -held[frame]) if f][:3])
+        if frame := own_frame(run.stack(stack)):
+            made[frame] += total
+    if 2 * made.total() < blocks["size"].sum():
+        return ()
+    top = made.most_common(_MOST_LINES)
+    return sites_of(run, [frame for frame, total in top if total >= _MINOR_LINE * top[0][1]])

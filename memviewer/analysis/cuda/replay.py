@@ -19,6 +19,8 @@ from recorder.format.allocator import Action
 from recorder.format.caching import MIB, Settings
 
 MOST_EVENTS = 200_000
+_NEAR_PEAK = 0.95
+"""A trace that reserves this part of the run's peak stands for the run."""
 _LARGEST_BLOCK = 1 << 41
 _GROWTH = (Action.SEGMENT_ALLOC, Action.SEGMENT_MAP)
 _RELEASE = (Action.SEGMENT_FREE, Action.SEGMENT_UNMAP)
@@ -45,6 +47,10 @@ class WhatIf:
     device: str
     first_event: int
     events: int
+    steps: tuple[int, int] | None
+    """The first and the last step of those events, as counts of completed steps."""
+    run_peak_bytes: int
+    """Peak reserved bytes of the whole run, which may lie outside the trace."""
     recorded_peak_bytes: int
     replayed_peak_bytes: int
     """Peak reserved bytes in the trace, and in the model under the recorded settings."""
@@ -53,7 +59,12 @@ class WhatIf:
     allocations: int
     addresses_matched: int
     estimates: tuple[Estimate, ...]
-    """The recorded settings first. All start from an empty cache, so compare them with each other."""
+    """The recorded settings first. All start from an empty cache, so compare them with each other.
+
+    Empty when the trace lacks the run's failure or its peak, as they would then describe another moment.
+    """
+    untraced_step: int | None = None
+    """The step that the trace lacks."""
 
     @property
     def exact(self) -> bool:
@@ -62,9 +73,18 @@ class WhatIf:
 
     @property
     def match(self) -> str:
-        """How far to trust the estimates."""
+        """How far to trust the estimates, or why there are none."""
+        steps = "" if self.steps is None else " of steps {:,} to {:,}".format(*self.steps)
+        if self.steps is not None and self.steps[0] == self.steps[1]:
+            steps = f" of step {self.steps[0]:,}"
+        if (step := self.untraced_step) is not None:
+            return (
+                f"The {self.events:,} traced events{steps} reserve {format_bytes(self.recorded_peak_bytes)}, "
+                f"and do not show how the run came to {format_bytes(self.run_peak_bytes)}. To try other "
+                f"settings, record with --trace-steps {max(step - 2, 0)}:{step + 1}."
+            )
         return (
-            f"Over {self.events:,} traced events and under the recorded settings, the model reserves "
+            f"Over {self.events:,} traced events{steps} and under the recorded settings, the model reserves "
             f"{format_bytes(self.replayed_peak_bytes)} at its peak, "
             f"against {format_bytes(self.recorded_peak_bytes)} in the trace, and reproduces "
             f"{self.growth_events_matched:,} of {self.growth_events:,} growth events and "
@@ -159,13 +179,21 @@ class _Replay:
             self.fits = False
 
 
-def _stretch(trace: Trace, failure: int | None) -> range:
-    """The events to replay: those around the first OOM, or else around the peak of reserved bytes."""
-    if failure is None:
-        series = trace.series()
-        failure = int(series.peak_event[np.argmax(series.reserved_high)])
-    window = next(window for window in trace.windows if failure in window)
-    start = max(window.start, min(failure - MOST_EVENTS * 3 // 4, window.stop - MOST_EVENTS))
+def _stretch(trace: Trace, failures: list[int]) -> range:
+    """The events to replay: those that lead to the last OOM, or else those around the peak of reserved bytes.
+
+    It starts after any earlier OOM, since the program would have gone another way without that one.
+    """
+    if failures:
+        window = next(window for window in trace.windows if failures[-1] in window)
+        earliest = max(
+            [window.start, failures[-1] + 1 - MOST_EVENTS, *(event + 1 for event in failures[:-1])]
+        )
+        return range(earliest, min(window.stop, earliest + MOST_EVENTS))
+    series = trace.series()
+    peak = int(series.peak_event[np.argmax(series.reserved_high)])
+    window = next(window for window in trace.windows if peak in window)
+    start = max(window.start, min(peak - MOST_EVENTS * 3 // 4, window.stop - MOST_EVENTS))
     return range(start, min(window.stop, start + MOST_EVENTS))
 
 
@@ -175,21 +203,22 @@ def what_if(allocator: Allocator) -> WhatIf | None:
     if trace is None or allocator.device == "cpu":
         return None
     failed = device_rows(run, "ooms", allocator.process, allocator.device)
-    failures = [row for row in failed if 0 <= row["event"] < trace.length]
-    stretch = _stretch(trace, int(failures[0]["event"]) if failures else None)
+    traced = failed["event"][(failed["event"] >= 0) & (failed["event"] < trace.length)].tolist()
+    failure = failed[-1] if traced and failed["event"][-1] == traced[-1] else None
+    stretch = _stretch(trace, [] if failure is None else traced)
     content, events = trace.content(stretch.start, before=True), trace.events(stretch.start, stretch.stop)
     # Sizes that no device could hold come from a damaged file.
     asked = sum(
         np.maximum(r["size"], r["requested"])[r["action"] != Action.OOM].max(initial=0)
         for r in (content, events)
     )
-    if not (events["action"] == Action.ALLOC).any() or asked > _LARGEST_BLOCK:
+    if not np.isin(events["action"], (Action.ALLOC, Action.OOM)).any() or asked > _LARGEST_BLOCK:
         return None
     facts = device_facts(run, allocator.process, allocator.device)
     limit = None
-    if failures and failures[0]["free_bytes"] >= 0:
-        limit = allocator.at_event(int(failures[0]["event"])).reserved_bytes + int(failures[0]["free_bytes"])
-        limit = min(limit, int(failures[0]["limit_bytes"])) if failures[0]["limit_bytes"] > 0 else limit
+    if failure is not None and failure["free_bytes"] >= 0:
+        limit = allocator.at_event(int(failure["event"])).reserved_bytes + int(failure["free_bytes"])
+        limit = min(limit, int(failure["limit_bytes"])) if failure["limit_bytes"] > 0 else limit
 
     def replay(settings: Settings, oldest_first: bool, faithful: bool) -> _Replay:
         result = _Replay(AllocatorModel(settings, None if faithful else limit, oldest_first), faithful)
@@ -204,21 +233,33 @@ def what_if(allocator: Allocator) -> WhatIf | None:
         if other.addresses_matched > check.addresses_matched:
             check, oldest_first = other, True
 
+    before = int(content["size"][content["action"] == Action.SEGMENT].sum())
+    peak = before + int(np.cumsum(RESERVED_SIGN[events["action"]] * events["size"]).max(initial=0))
+    reserved = run.series(
+        "device_steps", "peak_reserved_bytes", allocator.process, allocator.device, points=1000
+    )
+    run_peak, untraced = int(reserved.high.max(initial=peak)), None
+    if len(failed) and failure is None and failed["step"][-1] >= 0:
+        untraced = int(failed["step"][-1])
+    elif failure is None and peak < _NEAR_PEAK * run_peak:
+        untraced = max(int(reserved.step[reserved.high.argmax()]) - 1, 0)
+
     choices = {"recorded settings": facts.settings}
     for name, (expandable, max_split) in _CHOICES.items():
-        if (
-            settings := facts.settings._replace(expandable=expandable, max_split=max_split)
-        ) != facts.settings:
+        settings = facts.settings._replace(expandable=expandable, max_split=max_split)
+        if settings != facts.settings:
             choices[name] = settings
-    replays = {name: replay(settings, oldest_first, False) for name, settings in choices.items()}
-    before = int(content["size"][content["action"] == Action.SEGMENT].sum())
+    replays = {name: replay(one, oldest_first, False) for name, one in choices.items() if untraced is None}
+    steps = events["step"][events["step"] >= 0]
     return WhatIf(
         process=allocator.process,
         device=allocator.device,
         first_event=stretch.start,
         events=len(stretch),
-        recorded_peak_bytes=before
-        + int(np.cumsum(RESERVED_SIGN[events["action"]] * events["size"]).max(initial=0)),
+        steps=(int(steps.min()), int(steps.max())) if len(steps) else None,
+        run_peak_bytes=run_peak,
+        untraced_step=untraced,
+        recorded_peak_bytes=peak,
         replayed_peak_bytes=check.model.peak_reserved,
         growth_events=check.growth,
         growth_events_matched=check.growth_matched,

@@ -1,4 +1,4 @@
-"""The leak or the holder to blame for a failed allocation."""
+"""The leak to blame for a failed allocation."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ _LARGE_SHARE, _SMALL_SHARE = 0.10, 0.01
 """Of the memory in use."""
 _USUAL_STEP = 1.05
 _RISES = 2
+_MOST_ROWS = 1 << 16
 
 
 def guilty_leak(run: Run, failure: Failure, leaks: Sequence[Finding]) -> Finding | None:
@@ -26,7 +27,7 @@ def guilty_leak(run: Run, failure: Failure, leaks: Sequence[Finding]) -> Finding
         return leak.bytes or 0
 
     here = [x for x in leaks if x.device == failure.device and failure.process in (x.process, *x.similar)]
-    in_use = failure.state.reserved_bytes if failure.state else failure.limit or 0
+    in_use = failure.reserved or failure.limit or 0
     total = sum(map(leaked, here))
     # A small leak is to blame only where the failing step needed no more than those before it.
     small = total >= max(_SMALL_SHARE * in_use, failure.shortfall) and _is_usual_step(run, failure)
@@ -36,13 +37,13 @@ def guilty_leak(run: Run, failure: Failure, leaks: Sequence[Finding]) -> Finding
 
 
 def _is_usual_step(run: Run, failure: Failure) -> bool:
-    if failure.state is None or not failure.step:
+    if failure.allocated is None or not failure.step:
         return False
     before = (0, failure.step - 1)
     peaks = run.series(
         "device_steps", "peak_bytes", failure.process, failure.device, between=before, points=64
     )
-    return bool(failure.state.allocated_bytes + failure.shortfall <= _USUAL_STEP * peaks.high.max(initial=0))
+    return bool(failure.allocated + failure.shortfall <= _USUAL_STEP * peaks.high.max(initial=0))
 
 
 def _early_leak(run: Run, failure: Failure, in_use: int) -> Finding | None:
@@ -55,6 +56,7 @@ def _early_leak(run: Run, failure: Failure, in_use: int) -> Finding | None:
         failure.process,
         failure.device,
         between=(max(failure.step - 64, 1), failure.step),
+        points=_MOST_ROWS,
     )
     steps, first_rows = np.unique(series.step, return_index=True)
     ends = series.high[first_rows]
@@ -88,20 +90,3 @@ def _grown_holder(run: Run, failure: Failure, since_step: int, growth: float) ->
     gains = {path: size - first.get(path, 0) for path, size in last.items()}
     most = max(gains.values(), default=0)
     return max((path for path in gains if gains[path] >= 0.9 * most), key=len) if most >= growth / 4 else None
-
-
-def main_holder(run: Run, failure: Failure, category: str) -> str | None:
-    """The holder of most of a category's bytes, if there is one."""
-    state = failure.state
-    if state is None or state.sample is None:
-        return None
-    listed = state.storages.compress([run.text(text) == category for text in state.storages["category"]])
-    listed = listed[listed["holder"] >= 0]
-    numbers, which = np.unique(listed["holder"], return_inverse=True)
-    held = np.bincount(which, listed["bytes"])
-    if not len(held) or 2 * held.max() < failure.usage[category]:
-        return None
-    holders = run.sample_rows("holders", failure.process, state.sample)
-    return next(
-        (run.text(path) for path in holders["path"][holders["holder"] == numbers[held.argmax()]]), None
-    )

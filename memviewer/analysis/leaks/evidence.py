@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 
 from memviewer.analysis.cuda.ledger import last_ledger
 from memviewer.analysis.finding import Site
+from memviewer.analysis.holder_tree import variable_name
 from memviewer.analysis.leaks.history import History, Track
 from memviewer.store.run import Run
 from recorder.format import Frame
@@ -25,9 +25,7 @@ def shortened(path: str) -> str:
 
 
 def variable(track: Track) -> str:
-    """The path as it is written in code: `agent.saved_actions`."""
-    path = re.sub(r"^(global|.*\(\) local) ", "", track.path)
-    return shortened(re.sub(r"(\._\w+)?\.<(?!cache>).*", "", path))  # the rest has no name in code
+    return shortened(variable_name(track.path))
 
 
 def storing_lines(track: Track) -> list[Frame]:

@@ -18,7 +18,7 @@ _TERMS = {
     "stranded": "Cached between live blocks. It serves only requests that fit, and empty_cache() leaves it.",
     "private pools": "Cached in pools of CUDA graphs or a MemPool, which ordinary tensors cannot use.",
     "outside": "This process's device memory outside PyTorch's allocator: the CUDA context and libraries.",
-    "other processes": "Device memory that other processes use.",
+    "others and driver": "Device memory that other processes use, or that the driver keeps for itself.",
     "not pytorch's": "Outside PyTorch's allocator, in this process or in others: NVML could not tell which.",
     "free or not a tensor": "Only tensors are recorded. Between them, malloc may hold anything, or nothing.",
     "pinned by": "Lines whose small blocks keep a mostly free segment from going back to the driver.",

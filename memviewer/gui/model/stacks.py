@@ -6,7 +6,7 @@ import numpy as np
 
 from memviewer.analysis.calm import calm_samples
 from memviewer.analysis.cuda.facts import device_facts
-from memviewer.analysis.cuda.ledger import LedgerSeries, ledger_series
+from memviewer.analysis.cuda.ledger import LedgerSeries, device_total, ledger_series
 from memviewer.gui.model.axes import Floats
 from memviewer.gui.model.curves import NO_POINTS, Curve, Lane, Points, Reader, spliced
 from memviewer.gui.model.layouts import NO_HISTORY, no_samples
@@ -25,7 +25,7 @@ LEDGER_PARTS = {
     "stranded": ("Stranded", "stranded"),
     "cached": ("Cached", "cached"),
     "outside": ("Outside", "outside"),
-    "others": ("Other processes", "foreign"),
+    "others": ("Others and driver", "foreign"),
     "unsplit": ("Not PyTorch's", "foreign"),
 }
 """From the bottom up, with the label and colour of each."""
@@ -63,8 +63,8 @@ def device_lane(reader: Reader) -> Lane:
 def _capacity(reader: Reader, seen: Floats | None = None) -> Curve:
     subject = reader.subject
     known = [] if seen is None else seen[np.isfinite(seen)][-1:].tolist()
-    known = known or subject.whole("gpu_watch", "total_bytes", subject.device).high[-1:].tolist()
-    size = known[0] if known else device_facts(subject.run, subject.index, subject.device).capacity
+    watched = subject.whole("gpu_watch", "total_bytes", subject.device).high.max(initial=0)
+    size = known[0] if known else device_total(*subject.key) or device_facts(*subject.key).capacity or watched
     return Curve("Capacity", "leak", Points.of([0], [size]) if size else NO_POINTS, "limit")
 
 

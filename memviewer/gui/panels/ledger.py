@@ -29,6 +29,8 @@ def _estimates(view: View) -> WhatIf:
         raise MemviewerError(
             "Other settings can be tried only on traced allocations: record with --trace-steps."
         )
+    if not result.estimates:
+        raise MemviewerError(result.match)
     return result
 
 
@@ -99,12 +101,7 @@ class Ledger(Panel[tuple[list[Row], str]]):
         ]
         self.settings.setColumnHidden(2, all(one.fits is None for one in result.estimates))
         self.settings.fill(rows)
-        axes = self.state.view.subject.axes
-        first, last = axes.convert(
-            [result.first_event, result.first_event + result.events - 1], "event", "step"
-        )
-        steps = f", for steps {int(first):,} to {int(last):,}" if first >= 0 else ""
-        self.match.setText(f"Estimates from a model of the allocator{steps}. {result.match}")
+        self.match.setText(f"Estimates from a model of the allocator. {result.match}")
 
     def _none(self, reason: str) -> None:
         self.settings.fill([], reason)
