@@ -2,19 +2,36 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 from collections.abc import Iterator
 from typing import Any
 
+from .endings import ending, uncaught_error
+from .system.cgroups import cpu_quota
+
+__all__ = ["ending", "facts", "name", "rank", "uncaught_error"]
+
 # The only environment variables that a recording holds.
 _VARIABLES = (
-    *("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "PYTORCH_NO_CUDA_MEMORY_CACHING"),
-    *("CUDA_VISIBLE_DEVICES", "MALLOC_ARENA_MAX", "OMP_NUM_THREADS", "MKL_NUM_THREADS"),
+    *("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF"),
+    *("PYTORCH_NO_CUDA_MEMORY_CACHING", "CUDA_VISIBLE_DEVICES"),
+    *("MALLOC_ARENA_MAX", "OMP_NUM_THREADS", "MKL_NUM_THREADS"),
     *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "TORCHELASTIC_RUN_ID"),
     *("MASTER_PORT", "SLURM_JOB_ID"),
 )
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "Cannot allocate memory")
+# The variables with a task's number and the count of tasks. MPI comes first, as it may run inside SLURM.
+_SCHEDULERS = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+# A process that has one of these modules starts ranks of its own, as torchrun and `mp.spawn` do.
+_LAUNCHERS = ("torch.distributed.launcher.api", "multiprocessing.popen_spawn_posix")
+
+_group_rank: int | None = None
+"""The rank in the default process group, which outlasts `destroy_process_group`."""
 
 
 def _find(module: str, name: str) -> Any:
@@ -30,10 +47,18 @@ def name() -> str:
 
 
 def rank() -> int | None:
+    global _group_rank
     group = getattr(_find("torch.distributed.distributed_c10d", "_world"), "default_pg", None)
     if group is not None:
-        return int(group.rank())
-    given = os.environ.get("RANK", "")
+        _group_rank = int(group.rank())
+    known = _number("RANK") if _group_rank is None else _group_rank
+    if known is not None or any(module in sys.modules for module in _LAUNCHERS):
+        return known
+    return next((_number(task) for task, count in _SCHEDULERS if (_number(count) or 0) > 1), None)
+
+
+def _number(variable: str) -> int | None:
+    given = os.environ.get(variable, "")
     return int(given) if given.isdecimal() and len(given) < 9 else None
 
 
@@ -44,33 +69,12 @@ def facts() -> Iterator[tuple[str, str]]:
     yield "python", sys.version.split()[0]
     yield "platform", sys.platform
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    if (quota := cpu_quota(os.getpid())) < (cores or math.inf):
+        cores = math.ceil(quota)
+        yield "cpu_quota", f"{quota:.3g}"
     yield "cores", str(cores)
     try:
         yield "cwd", os.getcwd()
     except FileNotFoundError:
         yield "cwd", ""
     yield from ((f"env.{key}", os.environ[key]) for key in _VARIABLES if key in os.environ)
-
-
-def uncaught_error() -> BaseException | None:
-    """At exit, the exception that ended the program. pytest and IPython leave caught ones there too."""
-    traceback = getattr(sys, "last_traceback", None)
-    if traceback is None or traceback.tb_frame.f_back is not None or hasattr(sys, "ps1"):
-        return None
-    outermost = traceback.tb_frame.f_code.co_name in ("<module>", "_run_module_as_main")
-    return getattr(sys, "last_value", None) if outermost else None
-
-
-def ending(error: BaseException | None) -> dict[str, Any]:
-    """A row of `endings`."""
-    if error is None or isinstance(error, SystemExit):
-        return {"how": "exit"}
-    try:
-        message = str(error)
-    except Exception:
-        message = ""
-    exhausted = isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError | OSError) and any(words in message for words in _OUT_OF_MEMORY)
-    )
-    detail = f"{type(error).__name__}: {message}" if message else type(error).__name__
-    return {"how": "oom" if exhausted else "exception", "detail": detail[:2000]}

@@ -72,6 +72,8 @@ def _cores(run: Run, process: Process) -> Iterator[tuple[Stretch, Finding]]:
         summary = f"The main thread waited for a core {share} of the time {_when(process, stretch)}."
         if threads and (cores := info.get("cores", "")).isdecimal():
             summary += f" The process has {counted(threads, 'thread')} and {counted(int(cores), 'core')}."
+        if quota := info.get("cpu_quota"):
+            summary += f" Its container or job may use only {quota} of the machine's cores at a time."
         summary += " The delay shows in whichever line is running, which is not its cause."
         fix = "Run fewer jobs or DataLoader workers at once on this machine, or ask for more cores."
         if info.get("env.OMP_NUM_THREADS") != "1":

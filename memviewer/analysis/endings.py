@@ -1,4 +1,4 @@
-"""Processes that were killed or ran out of RAM, and how near their memory limit they were."""
+"""Processes that ended with a memory error, a kill or an exit code, and how near their limit they were."""
 
 from __future__ import annotations
 
@@ -6,9 +6,17 @@ import dataclasses
 import math
 from typing import NamedTuple
 
+import numpy as np
+
+from memviewer.analysis.cuda.explanation import explain_message
+from memviewer.analysis.cuda.facts import known, own_frame, sites_of
+from memviewer.analysis.cuda.messages import ALLOCATORS, LONGEST, Message, parse
+from memviewer.analysis.error_advice import LESS_RAM, MORE_SHARED_MEMORY
 from memviewer.analysis.finding import Finding
 from memviewer.store.run import Process, Run
 from memviewer.units import format_bytes
+from recorder.endings import FOLLOWED
+from recorder.memory_errors import DEVICE, MEMORIES, ON_CHIP, RAM
 
 NEAR = 0.1
 """The share of the limit left, below which a kill is put down to memory."""
@@ -20,20 +28,22 @@ _BUS, _KILL = 7, 9
 _CRASHES = {4: "SIGILL", 6: "SIGABRT", _BUS: "SIGBUS", 8: "SIGFPE", 11: "SIGSEGV"}
 _NAMES = {**_CRASHES, 1: "SIGHUP", 2: "SIGINT", 3: "SIGQUIT", _KILL: "SIGKILL", 13: "SIGPIPE", 15: "SIGTERM"}
 
-_FIX = (
-    "Repair any leak that is listed here. Otherwise ask for more memory, or hold less: "
-    "fewer DataLoader workers, a smaller buffer or a smaller batch."
-)
-_SHARED_MEMORY_FIX = (
-    "Shared memory may be full: enlarge /dev/shm (in Docker, --shm-size) or use fewer workers."
-)
+_LEAKS_FIRST = "Repair any leak that is listed here."
+_NOT_NEAR = " That does not point to memory, unless it took the rest in one burst."
+_ROUNDING = 0.01
+"""A message gives its sizes with two decimals."""
 
 
 class _Ending(NamedTuple):
     process: Process
+    how: str
     signal: int | None
+    code: int | None
     detail: str
     time: float
+    stack: int
+    message: Message | None
+    """The out-of-memory error that it ended with."""
 
 
 class _Look(NamedTuple):
@@ -59,36 +69,106 @@ class _Look(NamedTuple):
 
 def findings(run: Run) -> list[Finding]:
     """One finding for each way in which processes ended badly, with the others as `similar`."""
+    endings = [ending for ending in _endings(run) if not _has_post_mortem(run, ending)][:_MOST_PROCESSES]
+    found = {
+        ending: finding for ending in endings if (finding := _judge(run, ending, _last_look(run, ending)))
+    }
     grouped: dict[tuple[str, str, str], list[Finding]] = {}
-    for ending in _endings(run)[:_MOST_PROCESSES]:
-        if finding := _judge(ending, _last_look(run, ending)):
-            grouped.setdefault((finding.severity, finding.kind, finding.title), []).append(finding)
+    for finding in _one_for_a_worker_and_its_parent(found):
+        grouped.setdefault((finding.severity, finding.kind, finding.title), []).append(finding)
     return [
         dataclasses.replace(first, similar=tuple(f.process for f in rest if f.process is not None))
         for first, *rest in grouped.values()
     ]
 
 
+def exit_code(run: Run, process: Process) -> int | None:
+    """None when it is not known, or the process did not exit by itself."""
+    return known(run.table("endings", process.index)["code"].max(initial=-1))
+
+
 def _endings(run: Run) -> list[_Ending]:
-    """Those that may be worth a word, the first to happen first."""
-    said: dict[tuple[int, str], tuple[int | None, str, float]] = {}
-    rows = run.table("endings")[["process", "time", "how", "signal", "detail"]]
-    for process, time, how, signal, detail in rows.tolist():
-        said.setdefault((process, run.text(how)), (signal if signal > 0 else None, run.text(detail), time))
-    endings = [_Ending(p, *said[p.index, p.ended]) for p in run.processes() if (p.index, p.ended) in said]
+    """Those that may be worth a word: memory errors as they happened, then the main process's first."""
+    processes = {process.index: process for process in run.processes()}
+    notable: dict[int, _Ending] = {}
+    columns = ["process", "time", "how", "signal", "code", "detail", "source", "stack"]
+    for index, time, *row in run.table("endings")[columns].tolist():
+        how, signal, code, detail, source, stack = row
+        process, how, detail = processes.get(index), run.text(how), run.text(detail)
+        # A process that says `exit` knows neither its exit code nor of a crash in its last moments.
+        if process is None or index in notable or (how != process.ended and process.ended != "exit"):
+            continue
+        message = _memory_error(how, detail, run.text(source))
+        ending = _Ending(
+            process, how, signal if signal > 0 else None, known(code), detail, time, stack, message
+        )
+        if _is_notable(ending):
+            notable[index] = ending
     return sorted(
-        filter(_is_notable, endings), key=lambda ending: (ending.process.role != "main", ending.time)
+        notable.values(),
+        key=lambda one: (one.message is None, one.message is None and one.process.role != "main", one.time),
     )
 
 
+def _memory_error(how: str, detail: str, source: str) -> Message | None:
+    """The text is read again, since an older recorder knew fewer wordings. An anonymized run has no text."""
+    if how not in ("oom", "exception"):
+        return None
+    message = parse(detail[:LONGEST])
+    if source in MEMORIES and (message is None or message.memory != MEMORIES[source]):
+        message = Message(source, probable=how != "oom" and MEMORIES[source] != ON_CHIP)
+    if message is None:
+        return Message("other") if how == "oom" else None
+    # A launcher's word that a rank was killed adds nothing to the rank's own ending.
+    return None if message.source == "sigkill" else message
+
+
 def _is_notable(ending: _Ending) -> bool:
-    process = ending.process
-    if process.ended == "oom":
-        return not any(word in ending.detail for word in ("CUDA", "HIP", "MPS", "XPU", "OutOfMemoryError"))
-    if process.role == "main":
-        return process.ended in ("killed", "unknown")
+    if ending.message is not None:
+        return True
+    if ending.how == "exit":
+        return bool(ending.code) and ending.process.role == "main"
+    if ending.process.role == "main":
+        return ending.how in ("killed", ending.process.ended) and ending.how != "exception"
     # Pools end their workers with SIGTERM as a matter of course.
-    return process.ended == "killed" and ending.signal in (None, _KILL, *_CRASHES)
+    return ending.process.ended == "killed" and ending.signal in (None, _KILL, *_CRASHES)
+
+
+def _has_post_mortem(run: Run, ending: _Ending) -> bool:
+    """Whether the failed allocation that it died of, or passed on from a child, is in the table `ooms`."""
+    message = ending.message
+    if message is None or message.source not in (*ALLOCATORS, "other") or message.rejected:
+        return False
+    rows = run.table("ooms")
+    rows = rows[np.isin(rows["process"], _family(run, ending.process))]
+    if message.requested is None:
+        return len(rows) > 0 and not message.absurd
+    sizes = rows["segment_bytes"]
+    return bool(((sizes < 0) | (np.abs(sizes / message.requested - 1) <= _ROUNDING)).any())
+
+
+def _family(run: Run, process: Process) -> list[int]:
+    """The process and its descendants."""
+    indexes, pids = [process.index], {process.pid} - {None}
+    for other in run.processes():  # parents come before their children
+        if other.parent_pid in pids:
+            indexes.append(other.index)
+            pids.add(other.pid)
+    return indexes
+
+
+def _one_for_a_worker_and_its_parent(found: dict[_Ending, Finding]) -> list[Finding]:
+    """A worker's death is seen twice: from outside, and in the error that its parent then raises."""
+    kept = dict(found)
+    for parent, told in found.items():
+        if parent.message is None or not parent.message.probable or parent.message.memory == DEVICE:
+            continue
+        for worker, seen in found.items():
+            if worker.signal in (_KILL, _BUS) and worker.process.parent_pid == parent.process.pid:
+                if seen.kind == "oom":  # measured, where the message can only guess
+                    kept[worker] = dataclasses.replace(seen, sites=told.sites)
+                kept.pop(parent if seen.kind == "oom" else worker, None)
+    return list(kept.values())
 
 
 def _last_look(run: Run, ending: _Ending) -> _Look | None:
@@ -107,16 +187,54 @@ def _last_look(run: Run, ending: _Ending) -> _Look | None:
     return _Look(int(rss.high[lasts].max()), int(left.low[lasts].min()), int(limit.low[-1]), age)
 
 
-def _judge(ending: _Ending, look: _Look | None) -> Finding | None:
+def _judge(run: Run, ending: _Ending, look: _Look | None) -> Finding | None:
+    process = ending.process
+    when = f" after step {process.steps:,}" if process.steps else ""
+    if ending.message is not None:
+        finding: Finding | None = _error(run, ending, ending.message, look, when)
+    elif ending.how == "exit":
+        summary = f"The program failed with exit code {ending.code}{when}, so it may not have run to its end."
+        finding = Finding("note", "exit", summary, title=f"exited with code {ending.code}")
+    else:
+        finding = _kill(ending, look, when)
+    return finding and dataclasses.replace(
+        finding, process=process.index, step=process.steps, time=ending.time
+    )
+
+
+def _error(run: Run, ending: _Ending, message: Message, look: _Look | None, when: str) -> Finding:
+    look = look if message.memory == RAM else None
+    if look and message.requested and message.requested > look.limit:
+        message = dataclasses.replace(message, capacity=look.limit)
+    told = explain_message(message)
+    first_line = ending.detail.partition("\n")[0]
+    name = first_line if message.source == "other" else first_line.partition(":")[0]
+    name = (name[:200] or "an error") + ", which followed a memory error" * (FOLLOWED in ending.detail)
+    summary = f"The process ended{when} with {name}. {told.summary} {look or ''}".strip()
+    if message.probable and look and not look.near and look.age <= _LAST_SECONDS:
+        summary += _NOT_NEAR
+    may_be_a_leak = told.cause not in ("request", "kernel") and ending.process.steps > 1
+    return Finding(
+        "warning",
+        "oom",
+        summary,
+        f"{_LEAKS_FIRST} {told.fix}" if may_be_a_leak else told.fix,
+        told.title,
+        device=told.device,
+        sites=sites_of(run, [own_frame(run.stack(ending.stack))], "failed"),
+        bytes=told.requested_bytes or (look.rss if look else None),
+        bytes_left=look.left if look else None,
+        estimated=message.memory == DEVICE,
+        figures=told.figures,
+    )
+
+
+def _kill(ending: _Ending, look: _Look | None, when: str) -> Finding | None:
     process, signal = ending.process, ending.signal
     near = look is not None and look.near
     by = f" by {_NAMES.get(signal, f'signal {signal}')}" if signal else ""
-    when = f" after step {process.steps:,}" if process.steps else ""
-    severity, kind, fix = "warning", "oom", _FIX
-    if process.ended == "oom":
-        message = ending.detail.partition("\n")[0][:200]
-        title, what = "out of RAM", f"failed to allocate RAM{when} ({message})"
-    elif "for want of memory" in ending.detail:
+    severity, kind, fix = "warning", "oom", f"{_LEAKS_FIRST} {LESS_RAM}"
+    if "for want of memory" in ending.detail:
         title, what = "killed for want of RAM", f"was killed by the kernel{when}, for want of memory"
     elif near and process.ended == "unknown":
         title, what = (
@@ -128,7 +246,7 @@ def _judge(ending: _Ending, look: _Look | None) -> Finding | None:
     elif process.ended == "unknown" or (process.role != "main" and signal is None):
         return None
     elif signal in _CRASHES:
-        kind, fix = "killed", _SHARED_MEMORY_FIX if signal == _BUS else ""
+        kind, fix = "killed", f"Shared memory may be full. {MORE_SHARED_MEMORY}" if signal == _BUS else ""
         title, what = f"crashed with {_CRASHES[signal]}", f"crashed with {_CRASHES[signal]}{when}"
     else:
         severity = "warning" if process.role == "main" and signal in (None, _KILL) else "note"
@@ -136,17 +254,14 @@ def _judge(ending: _Ending, look: _Look | None) -> Finding | None:
         title, what = f"killed{by}", f"was killed{by}{when}, {ending.detail}".removesuffix(", ")
     summary = f"The process {what}. {look or 'Its memory had not been measured yet.'}"
     if kind == "killed" and signal in (None, _KILL) and look and look.age <= _LAST_SECONDS:
-        summary += " That does not point to memory, unless it took the rest in one burst."
+        summary += _NOT_NEAR
     return Finding(
         severity,
         kind,
         summary,
         fix or None,
         title,
-        process=process.index,
         device="cpu",
         bytes=look.rss if look else None,
         bytes_left=look.left if look else None,
-        step=process.steps,
-        time=ending.time,
     )

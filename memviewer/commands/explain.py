@@ -15,6 +15,7 @@ from memviewer.units import format_bytes
 EXAMPLES = """examples:
   memviewer explain "CUDA out of memory. Tried to allocate 530.00 MiB (GPU 0; ...)"
   memviewer explain - < train.log      the message may be anywhere in a log or traceback
+  memviewer explain - < slurm-123.out  errors about RAM and shared memory are known too
 """
 
 
@@ -34,7 +35,7 @@ def execute(args: argparse.Namespace) -> int:
         return 0
     width = min(shutil.get_terminal_size().columns, 110) if sys.stdout.isatty() else sys.maxsize
     print(textwrap.fill(result.summary, width), end="\n\n")
-    if result.capacity_bytes is not None:
+    if result.figures:
         print(*(f"  {label:<25}{format_bytes(size):>10}" for label, size in result.figures), "", sep="\n")
     print(textwrap.fill(f"Fix: {result.fix}", width))
     return 0

@@ -30,7 +30,9 @@ TABLES = (
         ("how", "text", "`exit`, `exception`, `oom`, `killed` or `unknown`."),
         ("code", "i4", "Exit code."),
         ("signal", "i4", "The signal that killed it."),
-        ("detail", "text", "The exception's type and message."),
+        ("detail", "text", "The exception's type and message, then those of a memory error behind it."),
+        ("source", "text", "For a memory error: what raised it, as `source` in `explain --json`."),
+        ("stack", "stack", "Where the exception was raised."),
     ),
     table(
         "step_sources",

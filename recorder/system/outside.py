@@ -5,27 +5,21 @@ from __future__ import annotations
 import os
 import sys
 from contextlib import suppress
+from itertools import product
 from typing import NamedTuple
 
 import psutil
 
+from .cgroups import group_folders, read_text
 from .lifetimes import stat_fields
 
 _LINUX = sys.platform == "linux"
 _USER_TIME, _SYSTEM_TIME, _THREADS = 11, 12, 17
 
 
-def _read(path: str) -> str:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read().decode("utf-8", "surrogateescape")
-    except OSError:
-        return ""
-
-
 def _numbers(path: str) -> dict[str, int]:
     """A file of `name number` lines."""
-    lines = map(str.split, _read(path).splitlines())
+    lines = map(str.split, read_text(path).splitlines())
     return {words[0].rstrip(":"): int(words[1]) for words in lines if len(words) > 1 and words[1].isdigit()}
 
 
@@ -41,7 +35,7 @@ def usage(pid: int) -> dict[str, float]:
                 "threads": process.num_threads(),
             }
         return {}
-    fields, pages = stat_fields(pid), _read(f"/proc/{pid}/statm").split()
+    fields, pages = stat_fields(pid), read_text(f"/proc/{pid}/statm").split()
     if not fields or not pages or pages[0] == "0":
         return {}
     row = {
@@ -49,7 +43,7 @@ def usage(pid: int) -> dict[str, float]:
         "cpu_seconds": (int(fields[_USER_TIME]) + int(fields[_SYSTEM_TIME])) / os.sysconf("SC_CLK_TCK"),
         "threads": int(fields[_THREADS]),
     }
-    if waits := _read(f"/proc/{pid}/schedstat").split():
+    if waits := read_text(f"/proc/{pid}/schedstat").split():
         row["wait_seconds"] = int(waits[1]) / 1e9
     return row
 
@@ -67,7 +61,9 @@ def children(pid: int) -> list[int]:
     with suppress(OSError, psutil.Error):
         if os.path.exists(f"/proc/{pid}/task/{pid}/children"):
             threads = os.listdir(f"/proc/{pid}/task")
-            return [int(child) for t in threads for child in _read(f"/proc/{pid}/task/{t}/children").split()]
+            return [
+                int(child) for t in threads for child in read_text(f"/proc/{pid}/task/{t}/children").split()
+            ]
         return [child.pid for child in psutil.Process(pid).children()]
     return []
 
@@ -87,31 +83,25 @@ class MemoryGroup(NamedTuple):
 
     @classmethod
     def of(cls, pid: int, root: str = "") -> MemoryGroup:
-        entries = [line.split(":", 2) for line in _read(f"{root}/proc/{pid}/cgroup").splitlines()]
-        paths = {kind: path for _, kinds, path in entries for kind in kinds.split(",")}
-        unified = "memory" not in paths
-        top = f"{root}/sys/fs/cgroup" if unified else f"{root}/sys/fs/cgroup/memory"
-        parts = [part for part in paths.get("" if unified else "memory", "").split("/") if part]
-        # A container may see its own group at the top, under a path that is the host's.
-        folders = (os.path.join(top, *parts[:depth]) for depth in range(len(parts), -1, -1))
-        return cls(tuple(filter(os.path.isdir, folders)), unified)
+        return cls(*group_folders(pid, "memory", root))
 
     def room(self) -> dict[str, float]:
         """The columns `available_bytes` and `limit_bytes`."""
         machine = psutil.virtual_memory()
         available, limit = machine.available, machine.total
-        limit_file, used_file, prefix = (
-            ("memory.max", "memory.current", "")
+        # Above `memory.high` a process is not killed, but it is slowed almost to a stop.
+        limit_files, used_file, prefix = (
+            (("memory.max", "memory.high"), "memory.current", "")
             if self.unified
-            else ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+            else (("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_")
         )
-        for folder in self.folders:
+        for folder, limit_file in product(self.folders, limit_files):
             with suppress(ValueError):
-                if (most := int(_read(f"{folder}/{limit_file}"))) < machine.total:
+                if (most := int(read_text(f"{folder}/{limit_file}"))) < machine.total:
                     sizes = _numbers(f"{folder}/memory.stat")
                     # The kernel drops cached files before it kills.
                     cached = sizes.get(f"{prefix}inactive_file", 0) + sizes.get(f"{prefix}active_file", 0)
-                    left = max(most - int(_read(f"{folder}/{used_file}")) + cached, 0)
+                    left = max(most - int(read_text(f"{folder}/{used_file}")) + cached, 0)
                     available, limit = min(available, left), min(limit, most)
         return {"available_bytes": available, "limit_bytes": limit}
 

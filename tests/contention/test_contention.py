@@ -9,6 +9,7 @@ from memviewer.analysis import contention
 from memviewer.store import open_run
 from memviewer.store.memory import MemoryTables
 from memviewer.store.run import Run
+from recorder.system.cgroups import cpu_quota
 from tests.support.cli import MEMVIEWER, PATIENCE, environment, report, write_script
 
 GIB = 1 << 30
@@ -64,6 +65,26 @@ def test_a_gpu_must_be_both_busy_and_shared(utilization, foreign, severities):
     found = watched(100, gpu={"utilization": utilization, "foreign_processes": foreign})
     assert [finding.severity for finding in found] == severities
     assert all(finding.device == "cuda:0" for finding in found)
+
+
+@pytest.mark.parametrize(
+    ("line", "files", "cores"),
+    [
+        ("0::/job/step", {"job/cpu.max": "250000 100000", "job/step/cpu.max": "max 100000"}, 2.5),
+        ("0::/job", {"job/cpu.max": "max 100000"}, np.inf),
+        (
+            "3:cpu,cpuacct:/host/path",
+            {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"},
+            0.5,
+        ),
+        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, np.inf),
+    ],
+)
+def test_the_cpu_quota_of_a_container_is_read(tmp_path, line, files, cores):
+    write_script(tmp_path, line + "\n", "proc/7/cgroup")
+    for name, text in files.items():
+        write_script(tmp_path, text + "\n", f"sys/fs/cgroup/{name}")
+    assert cpu_quota(7, str(tmp_path)) == cores
 
 
 LOOP = """

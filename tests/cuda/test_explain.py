@@ -109,7 +109,7 @@ def test_the_async_backend_leaves_the_cache_unknown():
     [
         ("RuntimeError: cuda runtime error (2) : out of memory at THCStorage.cu:58", "unknown", "no figures"),
         ("RuntimeError: CUDA error: out of memory", "unknown", "not from PyTorch's allocator"),
-        ("CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate", "unknown", "no figures"),
+        ("CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate", "outside", "cuBLAS"),
         (START + "64.00 MiB. GPU \x01", "unknown", "cut off"),
         (START + "more than 1EB memory.", "request", "corrupt"),
         (OLD.replace("530.00 MiB", "90.00 GiB").replace("CUDA", "HIP"), "request", "whole device"),
@@ -122,17 +122,31 @@ def test_a_message_says_no_more_than_it_can(text, cause, words):
     assert told.cause == cause and words in told.summary
 
 
+def modern(request, free, allocated, more="", capacity="2.00 GiB"):
+    return (
+        f"{START}{request}. GPU 0 has a total capacity of {capacity} of which {free} is free. {more}Of the "
+        f"allocated memory {allocated} is allocated by PyTorch, and 0 bytes is reserved by PyTorch but "
+        "unallocated."
+    )
+
+
 @pytest.mark.parametrize(
-    "text",
+    ("text", "cause"),
     [
-        "",
-        "Killed",
-        "DefaultCPUAllocator: can't allocate memory: you tried to allocate 4096 bytes. Error code 12",
-        "MPS backend out of memory (MPS allocated: 1.00 GiB). Tried to allocate 256 bytes on private pool.",
+        (modern("1.90 GiB", "1.61 GiB", "96.00 MiB"), "request"),  # 300 MiB outside leave 1.71 GiB
+        (modern("1.70 GiB", "1.61 GiB", "96.00 MiB"), "tensors"),
+        (modern("1.20 GiB", "1.61 GiB", "96.00 MiB", "1024.00 MiB allowed; "), "request"),
+        (modern("4.00 GiB", "2.00 GiB", "1.00 GiB", capacity="24.00 GiB"), "outside"),
     ],
 )
+def test_a_request_that_could_never_fit_is_the_cause_unless_others_fill_the_device(text, cause):
+    told = explain(text)
+    assert told.cause == cause and ("every tensor freed" in told.summary) == (cause == "request")
+
+
+@pytest.mark.parametrize("text", ["", "RuntimeError: CUDA error: an illegal memory access was encountered"])
 def test_other_text_is_refused(text):
-    assert "not a CUDA out-of-memory message" in refusal("explain", text)
+    assert "not an out-of-memory message" in refusal("explain", text)
 
 
 def test_text_past_the_limit_is_refused():
@@ -160,4 +174,4 @@ def test_a_damaged_message_gives_an_error_or_figures_and_a_cut_one_no_wrong_figu
                 told = explain(damaged)
             except MemviewerError:
                 continue
-            assert told.summary and all(size is None or 0 <= size < 1 << 60 for _, size in told.figures)
+            assert told.summary and all(size is None or 0 <= size < 1 << 64 for _, size in told.figures)

@@ -16,19 +16,25 @@ from recorder.writer.replay import Replay
 from tests.support.cli import environment, wait_until
 
 GIB = 1 << 30
+TOO_MUCH = f"RuntimeError: DefaultCPUAllocator: can't allocate memory: you tried to allocate {17 * GIB} bytes"
+WORKER_KILLED = "RuntimeError: DataLoader worker (pid 101) is killed by signal: Killed. "
+CUDA = "OutOfMemoryError: CUDA out of memory. Tried to allocate 1.86 GiB. GPU 0 has a total capacity of"
 
 
-def judged(*processes):
+def judged(*processes, ooms=()):
     """Each is a role, the bytes left of 16 GiB at the last look, and its row of `endings`."""
     tables = MemoryTables()
     for number, (role, left, ending) in enumerate(processes):
         me = {"process": number}
-        tables.add("processes", [{**me, "time": 0, "role": role}])
+        tables.add(
+            "processes", [{**me, "time": 0, "role": role, "pid": 100 + number, "parent_pid": 99 + number}]
+        )
         tables.add("steps", [{**me, "step": 1200, "time": 99}])
         looks = [(50, 8 * GIB), (99, left), (100, left + 2 * GIB)]  # memory is freed while a process dies
         sizes = {"rss": 15 * GIB, "limit_bytes": 16 * GIB}
         tables.add("watch", [{**me, **sizes, "time": time, "available_bytes": free} for time, free in looks])
         tables.add("endings", [{**me, "time": 100, **ending}])
+    tables.add("ooms", ooms)
     return findings(Run(tables, "run"))
 
 
@@ -57,7 +63,12 @@ def test_a_kill_near_the_limit_is_put_down_to_memory():
         ),
         ("main", 8 * GIB, {"how": "unknown"}, None),
         ("main", 0, {"how": "exit"}, None),
-        ("main", 0, {"how": "oom", "detail": "OutOfMemoryError: CUDA out of memory."}, None),
+        ("main", 0, {"how": "exit", "code": 0}, None),
+        ("main", 0, {"how": "exit", "code": 3}, ("note", "exit", "exit code 3")),
+        ("main", 0, {"how": "exception", "detail": "ValueError: the replay memory is empty"}, None),
+        ("main", 0, {"how": "oom", "detail": "RuntimeError"}, ("warning", "oom", "not which memory")),
+        ("main", 0, {"how": "oom", "detail": "Error", "source": "nccl"}, ("warning", "oom", "NCCL")),
+        ("main", 0, {"how": "oom", "detail": TOO_MUCH}, ("warning", "oom", "one request is the cause")),
         ("child", 0, {"how": "killed", "signal": 15}, None),
     ],
 )
@@ -65,6 +76,40 @@ def test_other_endings_claim_no_more_than_is_known(role, left, ending, expected)
     found = judged((role, left, ending))
     assert [(f.severity, f.kind) for f in found] == ([expected[:2]] if expected else [])
     assert not expected or expected[2] in found[0].summary
+
+
+@pytest.mark.parametrize("how", ["exception", "oom"])
+def test_an_older_recorders_ending_is_classified_again(how):
+    detail = "RuntimeError: cuDNN error: CUDNN_STATUS_ALLOC_FAILED"
+    (finding,) = judged(("main", 8 * GIB, {"how": how, "detail": detail}))
+    assert finding.kind == "oom" and "cuDNN" in finding.title and "resident" not in finding.summary
+
+
+@pytest.mark.parametrize(
+    ("detail", "failed", "findings_left"),
+    [
+        (CUDA, {"process": 0, "segment_bytes": 1900 << 20}, 0),
+        ("ProcessRaisedException: ...\n" + CUDA, {"process": 1, "segment_bytes": 1900 << 20}, 0),
+        (CUDA, {"process": 0, "segment_bytes": 20 << 20}, 1),  # an earlier one, which was caught
+        ("RuntimeError: CUDA error: out of memory", {"process": 0, "segment_bytes": 1900 << 20}, 1),
+        (TOO_MUCH, {"process": 0, "segment_bytes": 17 * GIB}, 1),
+    ],
+)
+def test_a_death_is_left_to_its_own_post_mortem_and_to_no_other(detail, failed, findings_left):
+    processes = ("main", GIB, {"how": "oom", "detail": detail}), ("child", GIB, {"how": "exit"})
+    found = judged(*processes, ooms=[failed])
+    assert len(found) == findings_left and not any("memviewer run" in finding.fix for finding in found)
+
+
+@pytest.mark.parametrize(
+    ("left", "words"), [(0, "probably for want of memory"), (8 * GIB, "does not point to memory")]
+)
+def test_a_killed_worker_and_its_parents_error_make_one_finding(left, words):
+    (finding,) = judged(
+        ("main", left, {"how": "exception", "detail": WORKER_KILLED}),
+        ("child", left, {"how": "killed", "signal": 9}),
+    )
+    assert finding.kind == "oom" and "probably" in finding.title and words in finding.summary
 
 
 def test_workers_that_die_alike_make_one_finding():
@@ -96,6 +141,13 @@ def test_the_limit_of_a_cgroup_above_counts_and_cached_files_do_not(tmp_path, li
     (step.parent / "memory.stat").write_text(f"{prefix}inactive_file 100\n{prefix}active_file 20\n")
     group = MemoryGroup.of(7, str(tmp_path))
     assert (group.room(), group.oom_kills()) == ({"available_bytes": 130, "limit_bytes": 1000}, 2)
+
+
+def test_a_limit_that_throttles_counts_like_one_that_kills(tmp_path):
+    (group := tmp_path / "sys/fs/cgroup").mkdir(parents=True)
+    for name, value in {"memory.max": 5000, "memory.high": 1000, "memory.current": 900}.items():
+        (group / name).write_text(f"{value}\n")
+    assert MemoryGroup.of(7, str(tmp_path)).room() == {"available_bytes": 100, "limit_bytes": 1000}
 
 
 @pytest.mark.parametrize(("counts", "blamed"), [([0, 0, 0, 0, 1], True), ([0, 1, 1, 1, 1], False)])

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from memviewer.analysis.cuda import causes
-from memviewer.analysis.cuda.messages import Message, parse
+from memviewer.analysis.cuda.messages import ALLOCATORS, Message, parse
+from memviewer.analysis.error_advice import ADVICE, PROBABLE_ADVICE, SMALLER_BATCH
+from memviewer.errors import MemviewerError
 from memviewer.units import format_bytes as size
 from recorder.format.caching import LARGE_SEGMENT, MIB, SMALL_SEGMENT
+from recorder.memory_errors import DEVICE, MEMORIES, ON_CHIP, RAM, SHARED, UNSTATED
 
 _PRECISION = 21 * MIB
 """Four figures, each rounded to 0.01 GiB."""
@@ -15,12 +18,41 @@ _SEGMENTS = {
     SMALL_SEGMENT: "any tensor of up to 1 MiB",
     LARGE_SEGMENT: "a tensor of 1 to 10 MiB, or of 18 to 20 MiB",
 }
+_LARGE_REQUEST, _BEYOND_ANY_MACHINE = 1 << 30, 1 << 40
+_XPU_LARGEST_BLOCK = 4 << 30
+_MEMORY_NAMES = {
+    DEVICE: "GPU memory",
+    RAM: "RAM",
+    SHARED: "shared memory",
+    ON_CHIP: "a kernel's on-chip memory",
+    UNSTATED: "memory",
+}
+# The advice is written for CUDA. These are the names of the same things on other GPUs.
+_NAMES = {
+    "hip": {
+        "nvidia-smi": "rocm-smi",
+        "CUDA_VISIBLE": "HIP_VISIBLE",
+        "PYTORCH_CUDA": "PYTORCH_HIP",
+        "CUDA context": "HIP context",
+    },
+    "xpu": {
+        "nvidia-smi": "xpu-smi",
+        "CUDA_VISIBLE_DEVICES": "ZE_AFFINITY_MASK",
+        "PYTORCH_CUDA": "PYTORCH",
+        "torch.cuda": "torch.xpu",
+        "CUDA context": "driver",
+    },
+}
+_RECORD_IT = "Run the program under `memviewer run`, which shows what fills the memory, and names the lines."
 
 
 @dataclass(frozen=True)
 class Explanation:
     """Its fields are the keys of `explain --json`. Sizes are bytes, and None is unknown."""
 
+    source: str
+    memory: str
+    probable: bool
     device: str | None
     requested_bytes: int | None
     capacity_bytes: int | None
@@ -32,11 +64,15 @@ class Explanation:
     other_processes_bytes: int | None
     """The part of that which other processes hold."""
     cause: str
+    title: str
     summary: str
     fix: str
 
     @property
     def figures(self) -> tuple[tuple[str, int | None], ...]:
+        """A table for the GPUs whose messages give the device's size."""
+        if self.capacity_bytes is None or self.memory != DEVICE:
+            return ()
         others = self.other_processes_bytes
         return (
             ("request", self.requested_bytes),
@@ -50,21 +86,35 @@ class Explanation:
 
 
 def explain(text: str) -> Explanation:
-    """Raises MemviewerError for text that holds no such message."""
-    message = parse(text)
-    outside = _outside(message)
+    """For a pasted message or log. Raises MemviewerError for text that holds no such message."""
+    if (message := parse(text)) is None:
+        raise MemviewerError(
+            "this is not an out-of-memory message that memviewer knows; pass the whole error, or the log "
+            "that ends with it"
+        )
+    told = explain_message(message)
+    worth_recording = told.cause in ("tensors", "unknown", "ram") and message.source not in ("mps", "xpu")
+    return replace(told, fix=f"{told.fix} {_RECORD_IT}") if worth_recording else told
+
+
+def explain_message(message: Message) -> Explanation:
+    outside = _outside(message) if message.source in ALLOCATORS else message.outside
     others = _others(message, outside)
-    cause, sentences = _judge(message, outside, others)
-    fix = causes.REMEDIES[cause]
-    if cause == "tensors":
-        fix = f"Try a smaller batch first. {causes.REMEDIES['unknown']}"
-    elif cause == "unknown" and message.from_driver:
-        fix = causes.REMEDIES["outside"]
-    if message.allowed and message.capacity and message.allowed < message.capacity:
-        sentences.append(f"The process may use only {size(message.allowed)}.")
-        fix = f"Raise the share that set_per_process_memory_fraction gives it, if you may. {fix}"
+    if message.source in ALLOCATORS:
+        cause, sentences = _judge(message, outside, others)
+        title, fix = f"out of memory: {causes.TITLES[cause]}", _allocator_fix(message, cause)
+    else:
+        cause, title, sentences, fix = _judge_other_source(message)
+    for memory in dict.fromkeys(MEMORIES[source] for source in message.other_sources):
+        sentences.append(f"An earlier error in the text is about {_MEMORY_NAMES[memory]}.")
+    summary = " ".join(sentences)
+    for cuda_name, name in _NAMES.get(message.source, {}).items():
+        summary, fix = summary.replace(cuda_name, name), fix.replace(cuda_name, name)
     return Explanation(
-        device=None if message.device is None else f"cuda:{message.device}",
+        source=message.source,
+        memory=message.memory,
+        probable=message.probable or message.source == "nvml",
+        device=_device(message),
         requested_bytes=message.requested,
         capacity_bytes=message.capacity,
         allocated_bytes=message.allocated,
@@ -73,9 +123,58 @@ def explain(text: str) -> Explanation:
         outside_bytes=outside,
         other_processes_bytes=others,
         cause=cause,
-        summary=" ".join(sentences),
+        title=title,
+        summary=summary,
         fix=fix,
     )
+
+
+def _device(message: Message) -> str | None:
+    if message.memory in (RAM, SHARED):
+        return "cpu"
+    if message.source == "mps":
+        return "mps"
+    # PyTorch calls AMD's devices `cuda` too.
+    kind = "xpu" if message.source == "xpu" else "cuda"
+    return None if message.device is None else f"{kind}:{message.device}"
+
+
+def _judge_other_source(message: Message) -> tuple[str, str, list[str], str]:
+    """The cause, the title, the summary's sentences and the fix."""
+    advice = (PROBABLE_ADVICE.get(message.source) if message.probable else None) or ADVICE[message.source]
+    request, capacity = message.requested, message.capacity
+    sentences = [advice.meaning]
+    if request is not None:
+        sentences.append(f"The request was for {size(request)}.")
+    if message.allocated is not None:
+        rest = "" if message.outside is None else f", and Metal held {size(message.outside)} more"
+        sentences.append(f"{size(message.allocated)} were allocated already{rest}.")
+    if message.this_process is not None:
+        sentences.append(f"The process held {size(message.this_process)}.")
+    if capacity is not None:
+        sentences.append(f"The limit is {size(capacity)}.")
+    if request is None or advice.cause not in ("ram", "tensors", "outside") or message.source == "mapping":
+        return advice.cause, advice.title, sentences, advice.fix
+    # With no limit stated, MPS refused the request for its size alone.
+    refused = message.source == "mps" and message.allocated is None
+    if refused or request > (capacity or _BEYOND_ANY_MACHINE):
+        sentences.append("That one request is the cause: it would not fit even with everything else freed.")
+        return "request", f"{advice.title}: {causes.TITLES['request']}", sentences, causes.REMEDIES["request"]
+    check = "Check that the failing line is meant to allocate so much. " * (request >= _LARGE_REQUEST)
+    return advice.cause, advice.title, sentences, check + advice.fix
+
+
+def _allocator_fix(message: Message, cause: str) -> str:
+    fix = SMALLER_BATCH if cause in ("tensors", "unknown") else causes.REMEDIES[cause]
+    if message.rejected:
+        return f"{fix} Without throw_on_cudamalloc_oom the allocator would first empty its cache and retry."
+    if _is_capped(message):
+        return f"Raise the share that set_per_process_memory_fraction gives it, if you may. {fix}"
+    return fix
+
+
+def _is_capped(message: Message) -> bool:
+    return bool(message.allowed and message.capacity and message.allowed < message.capacity)
 
 
 def _outside(message: Message) -> int | None:
@@ -107,26 +206,32 @@ def _judge(message: Message, outside: int | None, others: int | None) -> tuple[s
     if message.absurd:
         return "request", ["More than an exabyte was requested, so a size is corrupt or has overflowed."]
     if request is None:
-        origin = (
-            "It comes from CUDA or one of its libraries, not from PyTorch's allocator. That is usual when "
-            "the GPU is already full as the program starts."
-        )
-        return "unknown", ["This message gives no figures.", *([origin] if message.from_driver else [])]
+        return "unknown", ["The GPU ran out of memory. This message gives no figures."]
     where = "the GPU" if message.device is None else f"GPU {message.device}"
     sentences = [f"A request for {size(request)} failed on {where}."]
-    if request in _SEGMENTS:
+    if request in _SEGMENTS and message.by_segments:
         sentences.append(
             f"That is a whole segment, which the allocator asks for to hold {_SEGMENTS[request]}."
         )
-    if capacity is None or message.allocated is None or message.free is None:
+    if message.rejected:
+        return "unknown", [*sentences, "The allocator rejected it, as it would exceed the process's limit."]
+    if _is_capped(message):
+        sentences.append(f"The process may use only {size(message.allowed)}.")
+    if reason := _why_never_fits(message, request, outside):
+        return "request", [*sentences, reason]
+    if capacity is None or message.allocated is None:
         return "unknown", [*sentences, "The message is cut off before the figures that would show why."]
-    if request > capacity:
-        return "request", [*sentences, f"That is more than the whole device ({size(capacity)})."]
+    if message.free is None:
+        held = f"Of {size(capacity)}, PyTorch has allocated {size(message.allocated)}."
+        full = message.allocated + request > capacity
+        return "tensors" if full else "unknown", [*sentences, held, "The message does not say what is free."]
 
     reserved = message.allocated + (cached or 0)
     room = message.free if message.allowed is None else min(message.free, max(message.allowed - reserved, 0))
     shortfall = max(request - room, 0)
     sentences += _holdings(message, outside, others)
+    if shortfall == 0 and message.source == "xpu" and request > _XPU_LARGEST_BLOCK:
+        return "request", [*sentences, "There was room, but many Intel GPUs allow no block above 4 GiB."]
     if shortfall == 0:
         sentences.append(
             "The request should have fitted in the free memory, so the driver refused it for another reason: "
@@ -148,6 +253,25 @@ def _judge(message: Message, outside: int | None, others: int | None) -> tuple[s
         return "fragmentation" if fragmented else "unknown", sentences
     sentences.append("The message cannot tell whether the tensors are a leak, fixed cost or activations.")
     return "tensors", sentences
+
+
+def _why_never_fits(message: Message, request: int, outside: int | None) -> str | None:
+    """Why the request would fail even with every tensor freed, if that makes it the cause."""
+    if message.capacity is None:
+        return None
+    if request > message.capacity:
+        return f"That is more than the whole device ({size(message.capacity)})."
+    if message.allowed is not None and request > message.allowed:
+        return "It would not fit in that even with every tensor freed."
+    # Where others hold much of the device, and more than was asked for, they are the better explanation.
+    if outside is None or outside >= max(request, causes.OUTSIDE_SHARE * message.capacity):
+        return None
+    if request <= (room := message.capacity - outside):
+        return None
+    return (
+        f"It would not fit even with every tensor freed: of {size(message.capacity)}, {size(outside)} is "
+        f"held outside PyTorch, which leaves {size(room)}."
+    )
 
 
 def _holdings(message: Message, outside: int | None, others: int | None) -> list[str]:
