@@ -8,9 +8,11 @@ import subprocess
 import pytest
 
 from memviewer.analysis import cuda
+from memviewer.analysis.cuda.facts import own_frame
 from memviewer.errors import MemviewerError
 from memviewer.store.allocator import PENDING, allocators
 from memviewer.store.snapshots import import_snapshot
+from recorder.format.objects import CATEGORIES
 from tests.support.cli import refusal, report
 from tests.support.gpu import MIB
 from tests.support.gpu.snapshots import as_run, blocks_in, blocks_of, churn, device, dump, imported
@@ -161,3 +163,71 @@ def test_a_file_past_the_size_limit_is_refused_unread(tmp_path):
         file.truncate(9 << 30)
     with pytest.raises(MemviewerError, match="limit of 8 GiB"):
         import_snapshot(tmp_path / "huge")
+
+
+def labelled():
+    """One address is used twice, under different labels. The second block is still there."""
+    frames = [{"filename": "train.py", "line": 5, "name": "main"}]
+    forward = [
+        '  File "train.py", line 9, in <module>\n    net(x)\n',
+        '  File "net.py", line 3, in forward\n',
+    ]
+
+    def event(action, time, **more):
+        return {"action": action, "addr": 1 << 30, "size": 2 * MIB, "stream": 0, "time_us": time, **more}
+
+    def scope(name, stage, time):
+        return {"name": name, "stage": stage, "device": 0, "time_us": time}
+
+    block = {"size": 2 * MIB, "requested_size": 2 * MIB, "state": "active_allocated"}
+    return {
+        "segments": [
+            {"address": 1 << 30, "total_size": 2 * MIB, "blocks": [block | {"forward_frames": forward}]}
+        ],
+        "device_traces": [
+            [
+                event("segment_alloc", 10, frames=frames),
+                event("alloc", 20, frames=frames, user_metadata="encoder", compile_context="N/A"),
+                event("annotate", 30, user_metadata="saved"),
+                event("free_requested", 40),
+                event("free_completed", 41),
+                event("alloc", 60, frames=[], forward_frames=forward, compile_context="Region 0/1"),
+                event("oom", 70, frames=frames, size=1 << 32, device_free=MIB),
+            ]
+        ],
+        "external_annotations": [
+            scope("begun before the ring", "END", 5),
+            *(scope("epoch", "START", 15), scope("load", "START", 16), scope("load", "END", 50)),
+            *(scope("Optimizer.step#SGD.step", "START", 61), scope("Optimizer.step#SGD.step", "END", 62)),
+        ],
+        "allocator_settings": {"PYTORCH_CUDA_ALLOC_CONF": "", "max_split_size": -1, "expandable_segments": 0},
+        "host_segments": [{"total_size": 2 * MIB, "allocated_size": 0}],
+        "host_traces": [event("segment_alloc", 11), event("alloc", 12), event("free_requested", 65)],
+    }
+
+
+def test_a_block_has_the_labels_of_its_own_allocation(tmp_path):
+    (allocator,) = allocators(imported(tmp_path, labelled()))
+    first = [("metadata", "encoder"), ("scope", "epoch > load"), ("annotation", "saved")]
+    assert allocator.labels(1 << 30, 1) == first and allocator.labels(1 << 31, 1) == []
+    assert allocator.labels(1 << 30) == [("compile_context", "Region 0/1"), ("scope", "epoch")]
+
+
+def test_a_block_from_backward_gets_the_line_of_its_forward():
+    run = as_run(labelled())
+    (allocator,) = allocators(run)
+    for state in (allocator.at_event(3), allocator.at_sample(0)):
+        (block,) = state.blocks
+        assert own_frame(run.stack(block["stack"]))[:3] == ("net.py", 3, "forward")
+        assert CATEGORIES[block["category"]] == "gradient"
+
+
+def test_the_trace_of_pinned_memory_gives_its_history():
+    rows = as_run(labelled()).table("pinned_steps")[["step", "allocated_bytes", "reserved_bytes"]]
+    assert rows.tolist() == [(0, 0, 2 * MIB), (0, 2 * MIB, 2 * MIB), (1, 0, 2 * MIB)]
+
+
+def test_an_xpu_snapshot_is_told_by_its_settings(tmp_path):
+    run = imported(tmp_path, labelled() | {"allocator_settings": {"PYTORCH_ALLOC_CONF": ""}})
+    assert [one["name"] for one in report(tmp_path / "snapshot.pickle")["devices"]] == ["xpu:0"]
+    assert [allocator.device for allocator in allocators(run)] == ["xpu:0"]

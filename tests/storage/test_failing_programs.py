@@ -25,17 +25,18 @@ def test_a_script_that_does_not_compile_ends_with_an_exception(tmp_path, text):
 
 
 @pytest.mark.parametrize(
-    ("text", "code", "title"),
+    ("text", "code"),
     [
-        ("raise SystemExit('no data')", 1, "exited with code 1"),
-        ("import os; os._exit(3)", 3, "exited with code 3"),
-        ("import atexit, os, sys; atexit.register(os._exit, 4)", 4, "exited with code 4"),
-        ("raise SystemExit(0)", 0, None),
+        ("raise SystemExit('no data')", 1),
+        ("import os; os._exit(3)", 3),
+        ("import atexit, os, sys; atexit.register(os._exit, 4)", 4),
+        ("raise SystemExit(0)", 0),
     ],
 )
-def test_an_exit_code_is_reported(tmp_path, text, code, title):
-    titles = [finding["title"] for finding in record(tmp_path, text, code=code).findings]
-    assert titles == ([title] if title else [])
+def test_an_exit_code_is_reported(tmp_path, text, code):
+    recording = record(tmp_path, text, code=code)
+    assert [finding["kind"] for finding in recording.findings] == ["exit"] * bool(code)
+    assert (f"exited with code {code}" in recording.done.stderr) == bool(code)
 
 
 def test_a_missing_module_is_reported(tmp_path):
@@ -56,11 +57,11 @@ def test_a_memory_error_behind_another_exception_is_found_with_its_line(tmp_path
     """
     recording = record(tmp_path, script, code=1)
     (finding,) = ooms(recording.findings)
-    assert recording.report["ended"] == "oom" and "cuBLAS" in finding["title"]
+    assert recording.report["ended"] == "oom" and "cuBLAS" in finding["summary"]
     assert failing_lines(finding) == [recording.line("raise RuntimeError")]
     assert "memviewer run" not in recording.done.stderr
     (anonymous,) = ooms(report(recording.path, "--anonymize")["findings"])
-    assert anonymous["title"] == finding["title"]
+    assert anonymous["fix"] == finding["fix"]
 
 
 def test_a_request_beyond_the_machine_in_a_worker_is_one_finding_with_the_workers_line(tmp_path):
@@ -91,7 +92,7 @@ def test_a_worker_that_is_killed_is_only_probably_memory(tmp_path):
     """
     recording = record(tmp_path, script, code=1)
     (finding,) = recording.findings[:1]
-    assert recording.report["ended"] == "exception" and "probably" in finding["title"]
+    assert recording.report["ended"] == "exception" and "probably" in finding["summary"].lower()
     assert [other for other in recording.findings if other["kind"] in ("oom", "killed")] == [finding]
 
 

@@ -14,7 +14,7 @@ LONGEST = 16 << 20
 ALLOCATORS = ("cuda", "hip", "xpu")
 """The sources that are PyTorch's caching allocator. They share one wording."""
 
-_SIZE = r"(?<![\d.])(?<!\d,)((?:\d{1,3}(?:,\d{3}){1,6}|\d{1,20})(?:\.\d{0,6})?)(bytes|[kmgtpe]i?b|b)"
+_SIZE = r"(?<!\d)(?<!\d[.,])((?:\d{1,3}(?:,\d{3}){1,6}|\d{1,20})(?:\.\d{0,6})?)(bytes|[kmgtpe]i?b|b)"
 _UNKNOWN_FROM = 1 << 60
 """The driver reports 2**64 for "unknown" and for "no limit"."""
 _LARGEST_REQUEST = (1 << 64) - 1

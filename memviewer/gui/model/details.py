@@ -16,7 +16,7 @@ from memviewer.gui.model.picks import BlockPick, HolderPick, StackPick, TensorPi
 from memviewer.gui.model.state import View
 from memviewer.gui.model.subject import Mark, describe_run
 from memviewer.gui.model.text import exact_bytes, tensor_type
-from memviewer.store.allocator import FREE, PENDING
+from memviewer.store.allocator import FREE, PENDING, allocator_of
 from memviewer.units import counted, format_bytes, format_change
 from recorder.format.allocator import Action
 from recorder.format.objects import CATEGORIES
@@ -27,7 +27,13 @@ _ORIGINS = {
     "library": "a library",
 }
 _FACTS = {"command": "Command", "host": "Machine", "python": "Python", "torch": "PyTorch"}
-_MOST_SITES = 4
+_LABELS = {
+    "metadata": "Metadata",
+    "compile_context": "Compiled in",
+    "scope": "Scope",
+    "annotation": "Annotation",
+}
+_MOST_SITES, _MOST_LABELS = 4, 12
 
 
 def page_inputs(view: View) -> tuple[object, ...]:
@@ -209,6 +215,9 @@ def _block(page: Page, view: View, pick: BlockPick) -> None:
             ("State", "freed, but another stream still uses it" if block["state"] == PENDING else None)
         )
         facts.append(("Allocated", f"at step {block['step']:,}" if block["step"] >= 0 else None))
+        if allocator := allocator_of(run, subject.index, subject.device):
+            labels = allocator.labels(int(block["address"]), state.event)
+            facts += [(_LABELS[name], text) for name, text in labels[:_MOST_LABELS]]
     if block["storage"] >= 0 and state.sample is not None:
         row = state.storages[block["storage"]]
         tensor = TensorPick(state.sample, subject.device, int(row["address"]))

@@ -98,6 +98,25 @@ class Allocator:
                 return self.at_event(self.trace.length - 1)
         return state
 
+    def labels(self, address: int, event: int | None = None) -> list[tuple[str, str]]:
+        """Columns of `allocator_labels` and their texts, for the block at an address after an event.
+
+        With no event, at the end of the trace.
+        """
+        if self.trace is None:
+            return []
+        event = self.trace.length - 1 if event is None else event
+        rows = self.run.table("allocator_labels", self.process)
+        rows = rows[
+            (rows["address"] == address) & (rows["first_event"] <= event) & (event < rows["stop_event"])
+        ]
+        return [
+            (name, self.run.text(row[name]))
+            for row in rows
+            for name in ("metadata", "compile_context", "scope", "annotation")
+            if row[name] and self.run.text(row["device"]) == self.device
+        ]
+
     @property
     def _guessed(self) -> bool:
         return self.run.kind == "snapshot"

@@ -13,7 +13,13 @@ from memviewer.store.allocator.track import joined
 from memviewer.store.memory import MemoryTables, dtype, unknown_rows
 from memviewer.store.run import Run
 from memviewer.store.snapshots.reader import Refusal
-from memviewer.store.snapshots.reader.flatten import BLOCK_COLUMNS, SEGMENT_COLUMNS, STACK_COLUMNS
+from memviewer.store.snapshots.reader.flatten import (
+    BLOCK_COLUMNS,
+    LABEL_COLUMNS,
+    SEGMENT_COLUMNS,
+    STACK_COLUMNS,
+)
+from memviewer.store.snapshots.reader.pinned import PINNED_COLUMNS
 from memviewer.store.snapshots.rewind import Inconsistent, check_layout, rewind, with_states
 from memviewer.store.tables import Rows
 from recorder.format.allocator import EXPANDABLE, SMALL, Action
@@ -31,6 +37,7 @@ def build_run(name: str, facts: Mapping[str, Any], texts: list[str], columns: Ma
     traced = {int(key.split(".")[0]) for key in columns if key.endswith(".action")}
     for device in sorted(traced | set(builder.segments["device"].tolist())):
         run.warnings += builder.add_device(device)
+    builder.add_pinned()
     builder.finish()
     return run
 
@@ -42,6 +49,17 @@ def _named(values: Ints, names: tuple[str, ...]) -> Rows:
 def _in_range(address: Ints, *sizes: Ints) -> bool:
     limits = [(address, _LARGEST_ADDRESS), *((size, _LARGEST_SIZE) for size in sizes)]
     return all(values.min(initial=0) >= 0 and values.max(initial=0) < most for values, most in limits)
+
+
+def _next_allocation(events: Rows, addresses: Ints, after: Ints) -> Ints:
+    """For each address: the first event past `after` that allocates it, or else the number of events."""
+    allocations, span = np.flatnonzero(events["action"] == Action.ALLOC), len(events) + 1
+    _, number = np.unique(np.concatenate([addresses, events["address"][allocations]]), return_inverse=True)
+    # One sorted key for address and event. Each address also gets an entry for the end of the trace.
+    wanted, made = number[: len(addresses)] * span, number[len(addresses) :] * span
+    keys = np.sort(np.concatenate([made + allocations, wanted + len(events)]))
+    found: Ints = keys[np.searchsorted(keys, wanted + after, "right")] % span
+    return found
 
 
 class _Builder:
@@ -126,8 +144,9 @@ class _Builder:
 
     def add_device(self, index: int) -> list[str]:
         """Returns warnings."""
-        on_cpu, settings, warnings = self._facts["cpu"], self._settings, []
-        device = "cpu" if on_cpu else f"cuda:{index}"
+        kind, settings, warnings = self._facts["device_type"], self._settings, []
+        on_cpu = kind == "cpu"
+        device = "cpu" if on_cpu else f"{kind}:{index}"
         final = self._final_state(index, device)
         events, places = self._events(index, device)
         if not len(final) and not len(events):
@@ -138,6 +157,7 @@ class _Builder:
                 raise Inconsistent("an event has an impossible address or size")
             if len(events):
                 self._parts += with_states(rewind(events, final, None if on_cpu else settings), events)
+                self._add_labels(index, events, places)
         except Inconsistent as error:
             warnings.append(
                 f"The events of {device} do not lead to its final state ({error}). The trace may have been "
@@ -153,6 +173,20 @@ class _Builder:
         row |= {"settings": settings.text, "expandable": expandable, "max_split_bytes": settings.max_split}
         self.tables.add("devices", [] if on_cpu else [row | {"backend": "native"}])
         return warnings
+
+    def _add_labels(self, index: int, events: Rows, places: Ints) -> None:
+        labels = _named(self._columns[f"{index}.labels"], LABEL_COLUMNS)
+        if not len(labels):
+            return
+        rows = unknown_rows("allocator_labels", len(labels))
+        rows["process"], rows["device"], rows["address"] = 0, events["device"][0], labels["address"]
+        for name in LABEL_COLUMNS[2:]:
+            rows[name] = self._text[labels[name]]
+        # An `annotate` is no event of ours, so it holds from the event before it.
+        rows["first_event"] = np.searchsorted(places, labels["place"], "right") - 1
+        rows["stop_event"] = _next_allocation(events, rows["address"], rows["first_event"])
+        rows["first_event"] = np.maximum(rows["first_event"], 0)
+        self.tables.extend("allocator_labels", rows)
 
     def _add_oom(self, event: Any, number: int | None, free: int) -> None:
         row = unknown_rows("ooms", 1)
@@ -184,8 +218,15 @@ class _Builder:
         }
         self.tables.add("processes", [{"process": 0, "time": min(self._times, default=None), "role": "main"}])
         self.tables.add("samples", [end | {"sample": 0, "trigger": "manual", "label": "end of the snapshot"}])
-        if "pinned" in self._columns:
-            allocated, reserved = self._columns["pinned"].tolist()
-            self.tables.add(
-                "pinned_steps", [end | {"allocated_bytes": allocated, "reserved_bytes": reserved}]
-            )
+
+    def add_pinned(self) -> None:
+        history = _named(self._columns["pinned"], PINNED_COLUMNS)
+        rows = unknown_rows("pinned_steps", len(history))
+        rows["process"] = 0
+        rows["allocated_bytes"], rows["reserved_bytes"] = history["allocated"], history["reserved"]
+        # With no trace there is one row, for the end of the snapshot.
+        timed, ends = history["time_us"] > 0, self._columns["step_ends_us"]
+        self._times += (history["time_us"][timed][[0, -1]] / 1e6).tolist() if timed.any() else []
+        rows["time"] = np.where(timed, history["time_us"] / 1e6, max(self._times, default=np.nan))
+        rows["step"] = np.where(timed, np.searchsorted(ends, history["time_us"]), len(ends))
+        self.tables.extend("pinned_steps", rows)

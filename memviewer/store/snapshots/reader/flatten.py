@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from array import array
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from . import Refusal
+from .annotations import Scopes, scopes_by_device, step_ends
 from .containers import FOREIGN
+from .pinned import pinned_history
 
 ACTIONS = (
     "",  # any other, such as the marker that each dump leaves
@@ -25,10 +28,13 @@ ACTIONS = (
 SEGMENT_COLUMNS = ("device", "address", "size", "stream", "pool", "small", "expandable", "stack")
 BLOCK_COLUMNS = ("device", "address", "size", "requested", "pending", "stack")
 STACK_COLUMNS = ("caller", "file", "line", "function")
+LABEL_COLUMNS = ("place", "address", "metadata", "compile_context", "scope", "annotation")
 MOST_DEVICES = 1024
 
 _CODES = {name: code for code, name in enumerate(ACTIONS)}
 _HAS_STACK = {_CODES[name] for name in ("alloc", "segment_alloc", "segment_map", "oom")}
+_LABELLED = ("alloc", "annotate")
+_FORMATTED_FRAME = re.compile(r'^ *File "(.{0,4096}?)", line (\d{1,9}), in (.*)', re.MULTILINE)
 _BATCH = 512  # events that stay in the processor's cache while each of their columns is read
 
 
@@ -41,6 +47,7 @@ class Flat:
         self.texts = {"": 0}
         self._nodes: dict[tuple[int, int, int, int], int] = {}
         self._by_identity: dict[tuple[int, ...], int] = {}
+        self._forward: dict[tuple[str, ...], int] = {}
         self._likely: dict[tuple[int, int], tuple[Any, int]] = {}
 
     def text(self, text: Any) -> int:
@@ -52,21 +59,35 @@ class Flat:
         first, second = identity or (0, 0)
         return self.text(f"{first:d},{second:d}") if first or second else 0
 
-    def _stack(self, frames: Any) -> int:
+    def _node(self, caller: int, file: Any, line: int, function: Any) -> int:
+        node = (caller, self.text(file), line, self.text(function))
+        if node not in self._nodes:
+            self.columns["stacks"].extend(node)
+            self._nodes[node] = len(self._nodes) + 1
+        return self._nodes[node]
+
+    def _stack(self, frames: Any, forward_frames: Any = None) -> int:
+        caller = self._forward_stack(tuple(forward_frames)) if forward_frames else 0
         # In a pickle, equal frames are one object.
-        identity = tuple(map(id, frames or ()))
+        identity = (caller, *map(id, frames or ()))
         number = self._by_identity.get(identity)
         if number is None:
-            number = 0
+            number = caller
             for frame in reversed(frames or ()):
-                file, function = self.text(frame.get("filename", "")), self.text(frame.get("name", ""))
-                node = (number, file, frame.get("line", 0), function)
-                if node not in self._nodes:
-                    self.columns["stacks"].extend(node)
-                    self._nodes[node] = len(self._nodes) + 1
-                number = self._nodes[node]
+                number = self._node(
+                    number, frame.get("filename", ""), frame.get("line", 0), frame.get("name", "")
+                )
             self._by_identity[identity] = number
         return number
+
+    def _forward_stack(self, formatted: tuple[str, ...]) -> int:
+        """Backward has no Python stack. In anomaly mode the snapshot has the forward's, to stand above it."""
+        if formatted not in self._forward:
+            number = 0
+            for file, line, function in _FORMATTED_FRAME.findall("\n".join(formatted)):
+                number = self._node(number, file, int(line), function)
+            self._forward[formatted] = number and self._node(number, "<autograd>", 0, "backward")
+        return self._forward[formatted]
 
     def add_segment(self, segment: Any) -> None:
         device, address = segment.get("device", 0), segment["address"]
@@ -96,7 +117,7 @@ class Flat:
                     raise ValueError("a block is smaller than its request")
                 pending = state != "active_allocated"
                 allocated += 0 if pending else size
-                stack = self._stack(latest.get("frames"))
+                stack = self._stack(latest.get("frames"), latest.get("forward_frames"))
                 self.columns["blocks"].extend((device, address, size, requested, pending, stack))
             address += size
         if address != segment["address"] + segment["total_size"]:
@@ -104,12 +125,13 @@ class Flat:
         if allocated != segment.get("allocated_size", allocated):
             raise ValueError("the allocated blocks of a segment do not add up to its allocated size")
 
-    def add_trace(self, device: int, trace: Any) -> Iterator[int]:
+    def add_trace(self, device: int, trace: Any, scopes: Scopes) -> Iterator[int]:
         """Yields how many events each batch had."""
         names = ("action", "addr", "size", "stream", "time_us", "stack")
         actions, addresses, sizes, streams, times, stacks = (
             self.columns.setdefault(f"{device}.{name}", array("q")) for name in names
         )
+        labels = self.columns.setdefault(f"{device}.labels", array("q"))
         stack = 0
         for start in range(0, len(trace), _BATCH):
             batch = trace[start : start + _BATCH]
@@ -129,12 +151,25 @@ class Flat:
                 if likely is None or likely[0] != frames:
                     likely = self._likely[context] = (frames, self._stack(frames))
                 stack = numbers[index] = likely[1]
+                if "forward_frames" in event:
+                    numbers[index] = self._stack(frames, event["forward_frames"])
                 if codes[index] == _CODES["oom"]:
                     self.facts["ooms"].append([device, start + index, int(event.get("device_free", -1))])
                 elif codes[index] != _CODES["alloc"] and (pool := self._pool(event.get("pool_id"))):
                     self.facts["pools"].append([device, start + index, pool])
             stacks.fromlist(numbers)
+            for place, event in enumerate(batch, start):
+                if event["action"] in _LABELLED and any(texts := _labels(event, scopes)):
+                    labels.extend((place, event.get("addr", 0), *map(self.text, texts)))
             yield len(batch)
+
+
+def _labels(event: Any, scopes: Scopes) -> tuple[str, str, str, str]:
+    """The texts of `LABEL_COLUMNS`."""
+    metadata, context = event.get("user_metadata") or "", event.get("compile_context") or ""
+    if event["action"] == "annotate":
+        return "", "", "", metadata
+    return metadata, "" if context == "N/A" else context, scopes.at(event.get("time_us", 0)), ""
 
 
 def flatten(snapshot: Any, progress: Callable[[float], None] = lambda fraction: None) -> Flat:
@@ -157,29 +192,25 @@ def _flatten(snapshot: dict[str, Any], progress: Callable[[float], None]) -> Fla
     traces = snapshot.get("device_traces") or []
     if len(traces) > MOST_DEVICES:
         raise Refusal(f"has {len(traces)} traces; the limit is {MOST_DEVICES} devices")
+    annotations = snapshot.get("external_annotations") or ()
+    scopes = scopes_by_device(annotations)
     done, total = 0, sum(map(len, traces))
     for device, trace in enumerate(traces):
-        for count in flat.add_trace(device, trace) if trace else ():
+        for count in flat.add_trace(device, trace, scopes[device]) if trace else ():
             done += count
             progress(done / total)
-    flat.facts["cpu"] = snapshot.get("device_type") == "cpu"  # in our own export of a run without a GPU
     given = snapshot.get("allocator_settings") or {}
-    flat.facts["settings_text"] = flat.text(given.get("PYTORCH_CUDA_ALLOC_CONF") or "")
+    # Only the name of the variable in its settings tells an XPU snapshot from a CUDA one.
+    on_xpu = "PYTORCH_ALLOC_CONF" in given and "PYTORCH_CUDA_ALLOC_CONF" not in given
+    on_cpu = snapshot.get("device_type") == "cpu"  # in our own export of a run without a GPU
+    flat.facts["device_type"] = "cpu" if on_cpu else "xpu" if on_xpu else "cuda"
+    variable = "PYTORCH_ALLOC_CONF" if on_xpu else "PYTORCH_CUDA_ALLOC_CONF"
+    flat.facts["settings_text"] = flat.text(given.get(variable) or "")
     flat.facts["settings"] = {
         k: int(given[k]) for k in ("max_split_size", "expandable_segments") if k in given
     }
-    flat.columns["step_ends_us"] = array("q", _step_ends(snapshot.get("external_annotations") or ()))
-    if pinned := snapshot.get("host_segments"):
-        in_use = sum(int(segment.get("allocated_size", 0)) for segment in pinned)
-        flat.columns["pinned"] = array("q", [in_use, sum(int(s.get("total_size", 0)) for s in pinned)])
+    flat.columns["step_ends_us"] = array("q", step_ends(annotations))
+    flat.columns["pinned"] = pinned_history(
+        snapshot.get("host_segments") or (), snapshot.get("host_traces") or ()
+    )
     return flat
-
-
-def _step_ends(annotations: Any) -> list[int]:
-    """When the optimizer that stepped most often had finished each step."""
-    ends: dict[str, list[int]] = {}
-    for note in annotations:
-        if note.get("stage") == "END" and note.get("name", "").startswith("Optimizer.step#"):
-            ends.setdefault(note["name"], []).append(note.get("time_us", 0))
-    most: list[int] = max(ends.values(), key=len) if ends else []
-    return sorted(most)
