@@ -17,7 +17,7 @@ FOLLOWED = "\nIt followed: "
 
 _MOST_ERRORS = 20
 _DEEPEST = 64
-_HALF_LENGTH = 2000
+_LONGEST_READ, _LONGEST_STORED = 200_000, 4000
 
 
 def uncaught_error() -> BaseException | None:
@@ -48,12 +48,16 @@ def _failure(error: BaseException) -> dict[str, Any]:
     if not matches:
         if isinstance(error, SystemExit):
             return {"how": "exit"}
-        return {"how": "exception", "detail": _shortened(_text(error)), "stack": _stack(error)}
+        return {
+            "how": "exception",
+            "detail": _shortened(_text(error), _LONGEST_STORED),
+            "stack": _stack(error),
+        }
     match, cause = min(matches, key=lambda pair: pair[0].probable)
     errors = [error] if cause is error else [error, cause]
     return {
         "how": "exception" if match.probable or match.memory == ON_CHIP else "oom",
-        "detail": FOLLOWED.join(_shortened(_text(one)) for one in errors),
+        "detail": FOLLOWED.join(_shortened(_text(one), _LONGEST_STORED) for one in errors),
         "source": match.source,
         "stack": _stack(*reversed(errors)),
     }
@@ -79,17 +83,17 @@ def _memory_error(error: BaseException) -> Match | None:
 
 def _text(error: BaseException) -> str:
     try:
-        message = str(error)
+        message = _shortened(str(error), _LONGEST_READ)
     except Exception:
         message = ""
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
 
 
-def _shortened(text: str) -> str:
+def _shortened(text: str, longest: int) -> str:
     """Both ends are kept, since an error that is passed on from a worker comes after its traceback."""
-    if len(text) <= 2 * _HALF_LENGTH:
+    if len(text) <= longest:
         return text
-    head, tail = text[:_HALF_LENGTH], text[-_HALF_LENGTH:]
+    head, tail = text[: longest // 2], text[-longest // 2 :]
     return f"{head.rpartition(' ')[0]}\n...\n{tail.partition(' ')[2]}"
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
+from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -109,8 +110,9 @@ _LINES = (
     *((_VAGUE_LEVEL, name, rf"{_OPENS}{name} out of memory(?:[.!]|$)") for name in ("cuda", "hip", "xpu")),
     (_KILL_LEVEL, "sigkill", r"^killed(?:: 9)?$|: line \d+: \d+ killed\b|: tasks? [\d,-]+: killed$"),
 )
-_LINE_HINTS = ("memory", "killed", "allocation on")
-_LONGEST_LINE = 2000
+_IN_EVERY_LINE = "memoryerror|outofmemory|enoughmemory|allocatememory|killed|allocationon"
+"""Without white space. Looking for it first makes a long log quick to read."""
+_MOST_LINES, _LONGEST_LINE = 5000, 2000
 
 # What terminals, loggers, pytest and e-mail put into a wrapped message.
 _DECORATION = (
@@ -137,7 +139,7 @@ class Match(NamedTuple):
 def classify(text: str) -> list[Match]:
     """The out-of-memory errors in a text, in their order. Only the most definite kind found is returned."""
     plain = re.sub(_DECORATION, "", re.sub(r"\\[nr]", "\n", text.lower()))
-    lines = list(_without_source_code(plain.splitlines()))
+    lines = list(_without_source_code(filter(None, plain.splitlines())))
     pieces = ["".join(line.split()) for line in lines]
     packed = "".join(pieces)
     found = [
@@ -146,12 +148,13 @@ def classify(text: str) -> list[Match]:
         for source, pattern in wordings
         for match in deque(re.finditer(pattern, packed), _MOST_OF_A_WORDING)
     ]
-    for line, start in zip(lines, accumulate(map(len, pieces), initial=0), strict=False):
-        if any(hint in line for hint in _LINE_HINTS):
-            words = " ".join(line[:_LONGEST_LINE].split())
-            for level, source, pattern in _LINES:
-                if short := re.search(pattern, words):
-                    found.append((level, start + len(words[: short.start()].replace(" ", "")), source))
+    offsets = list(accumulate(map(len, pieces), initial=0))
+    hints = deque(re.finditer(_IN_EVERY_LINE, packed), _MOST_LINES)
+    for number in {bisect_right(offsets, hint.start()) - 1 for hint in hints}:
+        words = " ".join(lines[number][:_LONGEST_LINE].split())
+        for level, source, pattern in _LINES:
+            if short := re.search(pattern, words):
+                found.append((level, offsets[number] + len(words[: short.start()].replace(" ", "")), source))
     best = min((level for level, _, _ in found), default=0)
     starts = sorted({(start, source) for level, start, source in found if level == best})
     starts = starts[-len(_SPECIFIC) * _MOST_OF_A_WORDING :]
@@ -162,7 +165,7 @@ def classify(text: str) -> list[Match]:
     ]
 
 
-def _without_source_code(lines: list[str]) -> Iterator[str]:
+def _without_source_code(lines: Iterable[str]) -> Iterator[str]:
     """A traceback quotes code under each `File` line, and code that handles these errors names them."""
     column = -1
     for line in lines:
