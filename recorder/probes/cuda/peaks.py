@@ -21,11 +21,15 @@ _PAIRS = (
 
 def _raise_peaks(counters: Counters, earlier: Counters | None) -> Counters:
     for key, old in (earlier or {}).items():
-        if type(old) is dict and (new := counters.get(key)) is not None:
-            if "peak" not in old:
-                _raise_peaks(new, old)
-            elif old["peak"] > new["peak"]:
-                new["peak"] = old["peak"]
+        if type(old) is not dict or (new := counters.get(key)) is None:
+            continue
+        if "all" not in old and "peak" not in old:
+            _raise_peaks(new, old)
+            continue
+        # This runs at every step, and a call for each of the thirty counters would treble its time.
+        for was, now in zip(old.values(), new.values(), strict=False) if "all" in old else ((old, new),):
+            if was["peak"] > now["peak"]:
+                now["peak"] = was["peak"]
     return counters
 
 

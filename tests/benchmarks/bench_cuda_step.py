@@ -1,0 +1,66 @@
+"""The recorder's host time for each step of a CUDA program, outside traced windows.
+
+Run it with the Python of `make test-cuda`. It uses the emulated driver, whose kernels take no time, so only
+the host's work shows. The recorder acts in the optimizer's `step`, so that call is timed, plain and recorded.
+Whole steps are timed too, in case the recorder slowed the allocations themselves.
+"""
+
+import json
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+
+from tests.support.cli import python, record, write_script
+from tests.support.gpu.emulator import emulated_environment
+
+ROUNDS = 3
+PROGRAM = """
+    import json, statistics, time, torch
+
+    class Idle(torch.optim.Optimizer):
+        def step(self):
+            pass
+
+    optimizer = Idle([torch.zeros(1, device="cuda", requires_grad=True)], {})
+    results = {}
+    for allocations, steps in ((1, 20_000), (100, 5000), (10_000, 100)):
+        hooks, wholes = [], []
+        for _ in range(steps):
+            began = time.thread_time()
+            tensors = [torch.empty(256, device="cuda") for _ in range(allocations)]
+            del tensors
+            middle = time.thread_time()
+            optimizer.step()
+            ended = time.thread_time()
+            hooks.append(ended - middle)
+            wholes.append(ended - began)
+        results[allocations] = [statistics.median(times) * 1e6 for times in (hooks, wholes)]
+    print(json.dumps(results))
+"""
+
+
+def main():
+    rounds = []
+    for _ in range(ROUNDS):
+        with tempfile.TemporaryDirectory() as folder:
+            env = emulated_environment("8GiB", 1)
+            plain = python(write_script(folder, PROGRAM), env=env).stdout
+            rounds.append(
+                [json.loads(text) for text in (plain, record(folder, PROGRAM, env=env).done.stdout)]
+            )
+    print(f"Microseconds of CPU time, the median step of each of {ROUNDS} rounds. Target: at most 100 added.")
+    print(f"{'allocations':>12}{'added':>8}{'range':>14}{'plain step':>12}{'recorded step':>15}")
+    for count in rounds[0][0]:
+        added = [recorded[count][0] - plain[count][0] for plain, recorded in rounds]
+        wholes = [statistics.median(pair[way][count][1] for pair in rounds) for way in (0, 1)]
+        spread = f"{min(added):.0f} to {max(added):.0f}"
+        print(
+            f"{int(count):12,}{statistics.median(added):8.0f}{spread:>14}{wholes[0]:12,.0f}{wholes[1]:15,.0f}"
+        )
+
+
+if __name__ == "__main__":
+    main()
