@@ -82,11 +82,6 @@ def findings(run: Run) -> list[Finding]:
     ]
 
 
-def exit_code(run: Run, process: Process) -> int | None:
-    """None when it is not known, or the process did not exit by itself."""
-    return known(run.table("endings", process.index)["code"].max(initial=-1))
-
-
 def _endings(run: Run) -> list[_Ending]:
     """Those that may be worth a word: memory errors as they happened, then the main process's first."""
     processes = {process.index: process for process in run.processes()}

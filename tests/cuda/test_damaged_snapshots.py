@@ -117,3 +117,13 @@ def test_damaged_bytes(pack, tmp_path):
             assert "snapshot.pickle" in str(error)
         else:
             assert sum(one.reserved_bytes for one in use(run, tmp_path)) == reserved, seed
+
+
+def test_a_range_mapped_at_a_wrong_address_does_not_change_the_totals():
+    text = sound("expandable_segments:True")
+    for place, event in enumerate(json.loads(text)["device_traces"][0]):
+        if event["action"] in ("segment_map", "segment_unmap"):
+            snapshot = json.loads(text)
+            snapshot["device_traces"][0][place]["addr"] = 0
+            (totals,) = cuda.devices(as_run(snapshot))
+            assert totals.reserved_bytes == sum(segment["total_size"] for segment in snapshot["segments"])

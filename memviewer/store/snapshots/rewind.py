@@ -181,7 +181,7 @@ def check_layout(content: Rows) -> None:
         raise Inconsistent("a block lies outside every segment")
 
 
-def with_states(content: Rows, events: Rows) -> list[Rows]:
+def with_states(content: Rows, events: Rows, final: Rows) -> list[Rows]:
     """The rows of one window, in parts: the state before the events, and the events with states between."""
     parts: list[Rows] = []
     start = 0
@@ -194,4 +194,11 @@ def with_states(content: Rows, events: Rows) -> list[Rows]:
         parts += [opening, content, stretch]
         content = fold(joined([content, stretch]))
         start += len(stretch)
+    if not all(map(np.array_equal, _reserved_ranges(content), _reserved_ranges(final))):
+        raise Inconsistent("they leave other address ranges reserved")
     return parts
+
+
+def _reserved_ranges(content: Rows) -> tuple[Ints, Ints]:
+    segments = content.compress(content["action"] == Action.SEGMENT)
+    return merged_ranges(segments["address"], segments["address"] + segments["size"], 0)

@@ -156,7 +156,7 @@ class _Builder:
             if not _in_range(events["address"], events["size"], requests):
                 raise Inconsistent("an event has an impossible address or size")
             if len(events):
-                self._parts += with_states(rewind(events, final, None if on_cpu else settings), events)
+                self._parts += with_states(rewind(events, final, None if on_cpu else settings), events, final)
                 self._add_labels(index, events, places)
         except Inconsistent as error:
             warnings.append(
