@@ -58,8 +58,8 @@ bench: $(VENV)/with-full qt bytecode
 	@failed=0; for script in tests/benchmarks/bench_*.py; do \
 		echo "== $$script"; python $$script || failed=1; done; exit $$failed
 
-screenshots: $(VENV)/with-test qt
-	python assets/screenshots.py
+screenshots: $(VENV)/with-test cuda-venv qt
+	python assets/screenshots.py $(CUDA_VENV)/bin/python
 
 lint: $(VENV)/with-lint
 	ruff check .

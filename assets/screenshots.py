@@ -1,4 +1,7 @@
-"""Records a few small programs and saves the pictures in this folder. Run it on an idle machine."""
+"""Records a few small programs and saves the pictures in this folder. Run it on an idle machine.
+
+Its argument is a Python that has the CUDA build of torch. `make screenshots` sets one up.
+"""
 
 import os
 import sys
@@ -16,8 +19,9 @@ from memviewer.gui.app import application, save_picture, settle  # noqa: E402
 from memviewer.gui.model.opening import Request  # noqa: E402
 from memviewer.gui.preferences import Preferences  # noqa: E402
 from memviewer.gui.window import Window  # noqa: E402
-from tests.support.cli import record  # noqa: E402
-from tests.support.gpu.old import record_on_gpu  # noqa: E402
+from tests.support.cli import execute, record, write_script  # noqa: E402
+from tests.support.gpu import programs  # noqa: E402
+from tests.support.gpu.emulator import emulated_environment  # noqa: E402
 
 TRANSFORMER = """
     import torch
@@ -73,7 +77,14 @@ def show_two_steps(space):
     state.use_axis("event")
 
 
-def main():
+def record_on_emulated_gpu(folder, python):
+    script = write_script(folder, programs.PRELUDE + programs.LEAK_THEN_OOM)
+    env = emulated_environment() | programs.SMALL_DEVICE
+    execute(python, "-m", "memviewer", "run", "-o", "run.h5", script.name, cwd=folder, env=env, code=1)
+    return folder / "run.h5"
+
+
+def main(cuda_python):
     application()
     agent = (resources.files("memviewer.examples") / "catch.py").read_text()
     step = "        optimizer.step()\n"
@@ -87,8 +98,9 @@ def main():
         picture("compare.png", Request((str(before), str(after)), compare=True), arrange=show_the_last_note)
         run = record(traced, TRANSFORMER, options=["--trace-steps", "28:34"]).path
         picture("lifetimes.png", Request((str(run),), "lifetimes"), "dark", show_two_steps)
-        picture("fragmentation.png", Request((str(record_on_gpu(gpu, code=1).path),), "fragmentation"))
+        run = record_on_emulated_gpu(gpu, os.path.abspath(cuda_python))
+        picture("fragmentation.png", Request((str(run),), "fragmentation"))
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

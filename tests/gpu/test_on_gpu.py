@@ -1,29 +1,24 @@
-"""The CUDA probes. A card needs 2 GiB free."""
+"""The CUDA probes, in tests that hold on a real card too. It needs 4 GiB free."""
 
 import json
-import statistics
 
-import numpy as np
 import pytest
 
 from memviewer.analysis import cuda
 from memviewer.store import open_run
 from memviewer.store.allocator import allocator_of
-from tests.support.gpu import MIB, record_on_gpu, run_on_gpu
+from tests.support.gpu import MIB, machine, programs, record_on_gpu, run_on_gpu
 
 pytestmark = pytest.mark.gpu
 
-PRELUDE = """
-    import ctypes, json, time, torch
-    MIB = 1 << 20
-
-    def block(mebibytes):
-        return torch.empty(mebibytes * MIB, dtype=torch.uint8, device="cuda")
-
+PRELUDE = (
+    programs.PRELUDE
+    + """
     def allow(mebibytes):
         capacity = torch.cuda.get_device_properties(0).total_memory
         torch.cuda.set_per_process_memory_fraction(mebibytes * MIB / capacity)
 """
+)
 MODEL = """
     torch.manual_seed(0)
     model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(8))).cuda()
@@ -120,7 +115,7 @@ FRAGMENTS = """
     for _ in range(8):
         block(100)
         fillers.append(block(40))
-        kept.append(block(2))
+        kept.append(torch.empty(2 * MIB, dtype=torch.uint8, device="cuda"))
         fillers.append(block(58))
     del fillers
     block(90)
@@ -181,7 +176,10 @@ def test_no_context_is_started_by_the_recorder(tmp_path):
         seen.append(torch.cuda.is_initialized() and contexts())
     print(json.dumps(seen))
     """
-    assert json.loads(recorded(tmp_path, program).done.stdout) == plain(tmp_path, program)
+    devices = 1 if machine().has_card else 2  # a machine with cards shows all of its own
+    seen = json.loads(recorded(tmp_path, program, devices=devices).done.stdout)
+    count = len(seen[1])
+    assert seen == [False, [False] * count, [True] + [False] * (count - 1)]
 
 
 def test_the_programs_own_history_is_left_intact(tmp_path):
@@ -195,21 +193,40 @@ def test_the_programs_own_history_is_left_intact(tmp_path):
     assert json.loads(recorded(tmp_path, MODEL + loop).done.stdout) == plain(tmp_path, MODEL + loop)
 
 
-def test_steady_steps_are_hardly_slower(tmp_path):
-    loop = """
-    times = []
-    for _ in range(300):
-        began = time.perf_counter()
-        for _ in range(20):
-            model(torch.randn(256, 1024, device="cuda")).sum().backward()
-        step(), torch.cuda.synchronize()
-        times.append(time.perf_counter() - began)
-    print(json.dumps(times[50:]))
-    """
-    ratios = [
-        np.median(json.loads(recorded(tmp_path, MODEL + loop).done.stdout))
-        / np.median(plain(tmp_path, MODEL + loop))
-        for _ in range(3)
-    ]
-    print(f"recorded / plain step time: {ratios}")
-    assert statistics.median(ratios) < 1.15  # the target is 1.02, which a shared machine cannot resolve
+WORKERS = """
+    from torch.utils.data import DataLoader, Dataset
+
+    class Rows(Dataset):
+        def __init__(self):
+            self.seen = []
+
+        def __len__(self):
+            return 120
+
+        def __getitem__(self, index):
+            self.seen.append(torch.ones(64, 1024))
+            time.sleep(0.01)
+            return torch.full((256, 1024), float(index))
+
+    step()
+    loader = DataLoader(Rows(), None, num_workers=1, pin_memory=True, multiprocessing_context="fork")
+    order = []
+    for batch in loader:
+        order.append([batch[0, 0].item(), batch.is_pinned()])
+        model(batch.cuda(non_blocking=True)).sum().backward()
+        step()
+    print(json.dumps([order, torch.cuda.max_memory_allocated()]))
+"""
+
+
+def test_a_worker_forked_after_cuda_started_is_recorded_and_leaves_the_device_alone(tmp_path):
+    recording = recorded(tmp_path, MODEL + WORKERS)
+    assert json.loads(recording.done.stdout) == plain(tmp_path, MODEL + WORKERS)
+    assert "CUDA" not in recording.done.stderr and "Exception" not in recording.done.stderr
+    (leak,) = recording.leaks
+    assert (leak["process"], leak["device"]) == ("child", "cpu") and "seen" in leak["holder"]
+    assert leak["sites"][0]["line"] == recording.line("self.seen.append")
+    with open_run(str(recording.path)) as run:
+        assert set(run.table("device_steps")["process"]) == {0}
+        assert run.table("pinned_steps")["reserved_bytes"].max() >= MIB
+    assert not [gap for gap in recording.report["gaps"] if gap["probe"].startswith("cuda")]

@@ -11,7 +11,6 @@ from tests.gui import programs
 from tests.gui.scenes import write_steps
 from tests.gui.user import User
 from tests.support.cli import record
-from tests.support.gpu.old import record_on_gpu
 
 
 @pytest.fixture(scope="session")
@@ -65,11 +64,6 @@ def leaky(tmp_path_factory):
 @pytest.fixture(scope="session")
 def repaired(tmp_path_factory):
     return record(tmp_path_factory.mktemp("repaired"), programs.TRAINING, "repair")
-
-
-@pytest.fixture(scope="session")
-def on_gpu(tmp_path_factory):
-    return record_on_gpu(tmp_path_factory.mktemp("gpu"), code=1)
 
 
 @pytest.fixture(scope="session")

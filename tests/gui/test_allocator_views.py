@@ -1,16 +1,14 @@
 import pickle
 
 import pytest
-from PySide6.QtCore import QPoint, QPointF, Qt
+from PySide6.QtCore import QPointF, Qt
 from PySide6.QtWidgets import QToolTip
 
 from memviewer.gui.launch import VIEWS
 from memviewer.gui.model.picks import BlockPick
 from memviewer.store.allocator import FREE
-from memviewer.units import format_bytes
 from tests.support.gpu import MIB
 from tests.support.gpu.snapshots import device, dump
-from tests.support.versions import not_on_torch_2_1
 
 
 def allocate(gpu, function, size):
@@ -107,25 +105,6 @@ def test_the_ledger_tries_other_settings_and_keeps_unknown_apart_from_zero(start
     assert user.row(user.panel.parts, "Other processes").values[1] == "unknown"
     assert user.row(user.panel.settings, "expandable_segments:True").values[2] == "avoided"
     assert user.row(user.panel.settings, "recorded settings").values[2] == "remains"
-
-
-@not_on_torch_2_1("the stand-in GPU cannot follow tensors")
-def test_a_gpu_recording_has_a_ledger_that_adds_up_a_capacity_and_a_mark(start, on_gpu):
-    user = start(on_gpu.path, view="ledger")
-    assert user.view.subject.device == "cuda:0"
-    ruler, (mark,) = user.space.timeline.ruler, [m for m in user.view.subject.marks if m.kind == "oom"]
-    user.click(
-        ruler, QPoint(round(ruler.to_pixel(user.view.subject.place_of(mark, "step"))) - 1, ruler.height() - 4)
-    )
-    assert user.view.sample == mark.sample and "global frames" in user.details
-    whole = sum(row.values[1] for row in user.panel.parts.rows.rows if row.values[1] != "unknown")
-    assert user.readings("device")["Capacity"] == format_bytes(whole)
-    assert {"Parameters", "Cached", "Outside"} <= user.readings("device").keys()
-    user.choose(user.space.header.device, "cpu")
-    assert (
-        user.lane("device").lane.title == "CPU tensors"
-        and "Choose one at the top" in user.panel.message.text()
-    )
 
 
 def test_cpu_tensors_have_a_map_with_honest_gaps_and_lifetimes(start, leaky):

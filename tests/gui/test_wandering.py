@@ -52,10 +52,9 @@ def wander(user, seed, moves):
         assert "Internal error" not in user.details
 
 
-@pytest.mark.parametrize("fixture", ["leaky", "on_gpu"])
 @pytest.mark.slow
-def test_wandering_through_a_recording(start, request, fixture):
-    wander(start(request.getfixturevalue(fixture).path), seed=1, moves=80)
+def test_wandering_through_a_recording(start, leaky):
+    wander(start(leaky.path), seed=1, moves=80)
 
 
 def test_a_run_that_died_in_its_first_step_shows_what_it_held(start, tmp_path):

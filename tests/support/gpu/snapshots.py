@@ -1,4 +1,4 @@
-"""Snapshots in PyTorch's layout, made by the stand-in device, and what was true at each of their events."""
+"""Snapshots in PyTorch's layout, made by the allocator model, and what was true at each of their events."""
 
 import pickle
 import random
@@ -9,14 +9,11 @@ import numpy as np
 from memviewer.store.snapshots import build_run, import_snapshot
 from memviewer.store.snapshots.reader.flatten import flatten
 from recorder.format.caching import MIB, Settings
-from tests.support.gpu.modules.stand_in_device import Device
+from tests.support.gpu.modelled_device import Device
 
 
 def device(settings="", ring=10**9, **keywords):
-    gpu = Device(**{"capacity": 1 << 40, "context": 0, **keywords})
-    gpu.model.settings = Settings.parse(settings)
-    gpu.record("all", "all", ring, True)
-    return gpu
+    return Device(Settings.parse(settings), ring, **keywords)
 
 
 def dump(gpu):

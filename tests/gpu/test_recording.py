@@ -1,4 +1,4 @@
-"""Training on the stand-in GPU, through the real session, journal, writer and report."""
+"""Training on the emulated driver, through the real session, journal, writer and report."""
 
 import pickle
 
@@ -10,14 +10,12 @@ from memviewer.store import open_run
 from memviewer.store.allocator import allocator_of
 from recorder.format.objects import CATEGORIES
 from tests.support.cli import memviewer, report
-from tests.support.gpu.old import MIB, TORCH, record_on_gpu
+from tests.support.gpu import MIB, record_on_gpu
+from tests.support.gpu.emulator import DRIVERS_OWN
+from tests.support.gpu.programs import PRELUDE, SMALL_DEVICE
 
-pytestmark = pytest.mark.skipif(TORCH < (2, 4), reason="the stand-in cannot follow tensors")
-
-
-@pytest.fixture(scope="module")
-def leak(tmp_path_factory):
-    return record_on_gpu(tmp_path_factory.mktemp("leak"), code=1, others=8 * MIB)
+pytestmark = pytest.mark.emulated
+CAPACITY, CONTEXT, OTHERS = 256 * MIB, 24 * MIB, 8 * MIB
 
 
 @pytest.fixture(scope="module")
@@ -36,15 +34,19 @@ def test_an_oom_is_put_down_to_the_leak_with_its_holder_and_line(leak):
     assert (leak.report["ended"], leak.report["ooms"][0]["cause"]) == ("oom", "leak")
     assert not [gap for gap in leak.report["gaps"] if gap["probe"].startswith(("cuda", "nvml"))]
     sizes = {figure["label"]: figure["bytes"] for figure in oom["figures"]}
-    assert (sizes["outside the allocator"], sizes["other processes"]) == (24 * MIB, 8 * MIB)
-    assert sum(sizes[name] for name in ("allocated", "cached", "free on the device")) + 32 * MIB == 256 * MIB
+    assert (sizes["outside the allocator"], sizes["other processes"]) == (CONTEXT, OTHERS)
+    assert (
+        sum(sizes[name] for name in ("allocated", "cached", "free on the device"))
+        == CAPACITY - CONTEXT - OTHERS
+    )
 
 
 def test_the_ledger_adds_up_to_the_capacity_at_every_step(run):
     series = ledger_series(run, 0, "cuda:0")
     assert len(series.step) > 20
-    assert (np.nansum(list(series.parts.values()), axis=0) == 256 * MIB).all()
-    assert (np.median(series.parts["outside"]), np.median(series.parts["others"])) == (24 * MIB, 8 * MIB)
+    assert (np.nansum(list(series.parts.values()), axis=0) == CAPACITY + DRIVERS_OWN).all()
+    assert np.median(series.parts["outside"]) == CONTEXT
+    assert np.median(series.parts["others"]) == OTHERS + DRIVERS_OWN
 
 
 def test_a_block_shows_its_category_shape_and_holder(run):
@@ -84,17 +86,16 @@ def test_an_export_bridges_the_gaps_and_pytorchs_tools_accept_it(leak, tmp_path)
 
 
 ADAM = """
-    import stand_in, torch
-    stand_in.start()
+    import torch
     model = torch.nn.Sequential(*(torch.nn.Linear(1024, width, bias=False) for width in (1024, 3072)))
     model.extend(torch.nn.Linear(3072, 3072, bias=False) for _ in range(2))
-    optimizer = torch.optim.Adam(model.parameters())
+    optimizer = torch.optim.Adam(model.cuda().parameters())
 
     def closure(rows):
-        model(torch.empty(rows, 1024)).sum().backward()
+        model(torch.empty(rows, 1024, device="cuda")).sum().backward()
 
     try:
-        optimizer.step(lambda: closure(34_000))
+        optimizer.step(lambda: closure(36_000))
     except torch.cuda.OutOfMemoryError:
         pass
     closure(2)
@@ -107,10 +108,10 @@ ADAM = """
 
 
 def test_an_oom_in_adams_first_step_is_fixed_cost_and_one_in_its_closure_is_not(tmp_path):
-    recording = record_on_gpu(tmp_path, ADAM, code=1, capacity=300 * MIB)
+    recording = record_on_gpu(tmp_path, ADAM, code=1, env=SMALL_DEVICE | {"EMULATED_GPU_MEMORY": 344 * MIB})
     in_closure, in_update = recording.report["ooms"]
     parameters = (1024 * 1024 + 1024 * 3072 + 2 * 3072 * 3072) * 4
-    assert in_closure["cause"] != "fixed-cost" and in_closure["requested_bytes"] == 34_000 * 1024 * 4
+    assert in_closure["cause"] != "fixed-cost" and in_closure["requested_bytes"] == 36_000 * 1024 * 4
     assert in_update["cause"] == "fixed-cost"
     (finding,) = (f for f in recording.findings if f["kind"] == "oom" and "Adam.step()" in f["summary"])
     sizes = {figure["label"].removeprefix("of which "): figure["bytes"] for figure in finding["figures"]}
@@ -120,27 +121,25 @@ def test_an_oom_in_adams_first_step_is_fixed_cost_and_one_in_its_closure_is_not(
 
 
 FAST_LEAK = """
-    import stand_in, torch
-    stand_in.start()
-    weight = torch.nn.Parameter(torch.ones(8))
+    weight = torch.nn.Parameter(torch.ones(8, device="cuda"))
     optimizer = torch.optim.SGD([weight], lr=0.1)
-    table = torch.empty(150 << 20, dtype=torch.uint8)
+    table = block(150)
     try:
-        torch.empty(100 << 20, dtype=torch.uint8)
+        block(100)
     except torch.cuda.OutOfMemoryError:
         del table
         torch.cuda.empty_cache()
     outputs = []
     while True:
-        outputs.append(torch.empty(50 << 20, dtype=torch.uint8))
+        outputs.append(block(50))
         weight.sum().backward()
         optimizer.step()
-        stand_in.gpu.wait_for_nvml()
+        wait_for_nvml()
 """
 
 
 def test_the_holder_is_named_for_a_large_tensor_and_for_a_leak_that_kills_in_four_steps(tmp_path):
-    recording = record_on_gpu(tmp_path, FAST_LEAK, code=1)
+    recording = record_on_gpu(tmp_path, PRELUDE + FAST_LEAK, code=1, env=SMALL_DEVICE)
     assert [oom["cause"] for oom in recording.report["ooms"]] == ["tensors", "leak"]
     holders = {finding["holder"] for finding in recording.findings if finding["kind"] == "oom"}
     assert (recording.report["steps"], holders) == (4, {"global table", "global outputs[*]"})

@@ -1,0 +1,134 @@
+"""Leaks that are known on the CPU get the same verdict, holder and line on a device."""
+
+import json
+
+import pytest
+
+from tests.leaks.test_scripts import HEALTHY, LEAKS, text
+from tests.support.forked import diagnose_all
+from tests.support.gpu import gpu_environment
+
+pytestmark = pytest.mark.emulated
+
+# The others grow in numpy arrays, in malloc or in a worker, wherever the model is.
+OWN_LEAKS = [
+    "validation_total_attached",
+    "starts_late",
+    "cache_keyed_by_tensor",
+    "queue_nobody_reads",
+    "cycle_over_loader",
+    "concatenated_predictions",
+    "object_with_own_callback",
+    "baseline_in_a_gan",
+    "records_in_a_log_handler",
+    "losses_of_a_deep_model",
+]
+OWN_HEALTHY = [name for name in HEALTHY if name not in ("ok_zeros_being_filled", "ok_workers_each_epoch")]
+KNOWN_LEAKS = [
+    "copy_into_shared_buffer",
+    "create_graph_cycle",
+    "episode_list_never_cleared",
+    "hook_closure_per_step",
+    "hook_collects_activations",
+    "metric_never_reset",
+    "output_stored_on_ctx",
+    "outputs_kept_with_graph",
+    "recursive_closure_cycle",
+    "rnn_state_never_detached",
+    "running_statistics_attached",
+    "running_total_of_loss",
+    "saved_exceptions",
+    "slice_pins_storage",
+]
+# Backward has freed the saved tensors of these graphs. What grows is their nodes, which are in host memory.
+ON_THE_HOST = {
+    "baseline_in_a_gan",
+    "losses_of_a_deep_model",
+    "copy_into_shared_buffer",
+    "episode_list_never_cleared",
+    "running_total_of_loss",
+}
+
+
+def edited(script, *replacements):
+    """No replacement adds a line, so that line numbers stay those of the original."""
+    for old, new in replacements:
+        script = script.replace(old, new, 1)
+    return script
+
+
+def on_cuda(script):
+    return edited(
+        script,
+        ("import torch\n", "import torch; torch.set_default_device('cuda')\n"),
+        (
+            "torch.rand(3, 64, 64)",
+            "torch.rand(3, 64, 64, device='cuda')",
+        ),  # in a thread, with its own default
+    )
+
+
+def without_values(script):
+    """These choose CUDA by themselves. The emulated driver computes no values, and has no RNN in cuDNN."""
+    unchecked = "torch.distributions.Distribution.set_default_validate_args(False)"
+    no_cudnn = "torch.backends.cudnn.enabled = " + str("nn.GRU(" not in script)
+    return edited(
+        script,
+        ("import torch\n", f"import torch; {unchecked}; {no_cudnn}\n"),
+        ("not torch.isfinite(loss)", "step % 3 == 2"),
+    )
+
+
+@pytest.fixture(scope="module")
+def own(tmp_path_factory):
+    scripts = {name: on_cuda(text(name)) for name in OWN_LEAKS + OWN_HEALTHY}
+    return diagnose_all(tmp_path_factory.mktemp("own"), scripts, gpu_environment())
+
+
+@pytest.fixture(scope="module")
+def known(tmp_path_factory, shared):
+    scripts = {name: without_values((shared / "cases" / f"{name}.py").read_text()) for name in KNOWN_LEAKS}
+    return diagnose_all(tmp_path_factory.mktemp("known"), scripts, gpu_environment())
+
+
+def leaks_among(findings):
+    return [finding for finding in findings if finding.severity == "leak"]
+
+
+@pytest.mark.parametrize("name", OWN_LEAKS)
+def test_a_leak_has_the_kind_holder_rate_and_fix_that_it_has_on_the_cpu(own, name):
+    kind, rate, holder, _, fix = LEAKS[name]
+    (leak,) = leaks_among(own[name])
+    assert (leak.kind, holder in leak.holder, fix in leak.fix) == (kind, True, True), leak
+    assert rate / 1.5 <= leak.bytes_per_step <= rate * 1.5
+    assert leak.device == ("cpu" if name in ON_THE_HOST else "cuda:0")
+
+
+MISSED_BY_THE_TRACE = pytest.mark.xfail(
+    reason="no traced window covers the rare step that leaks", strict=False
+)
+
+
+@pytest.mark.parametrize("name", [pytest.param(OWN_LEAKS[0], marks=MISSED_BY_THE_TRACE), *OWN_LEAKS[1:]])
+def test_a_leak_has_the_line_that_it_has_on_the_cpu(own, name):
+    (leak,) = leaks_among(own[name])
+    assert any(LEAKS[name][3] in site.source for site in leak.sites[:3] if site.user)
+
+
+@pytest.mark.parametrize("name", OWN_HEALTHY)
+def test_a_healthy_run_raises_no_alarm_and_its_memory_is_explained(own, name):
+    kind, words = HEALTHY[name]
+    assert [finding.summary for finding in own[name] if finding.severity != "note"] == []
+    assert any(f.kind == kind and words in f"{f.holder} {f.summary}" for f in own[name]), own[name]
+
+
+@pytest.mark.parametrize("name", KNOWN_LEAKS)
+def test_a_known_case_has_its_kind_holder_and_line(known, shared, name):
+    expected = json.loads((shared / "cases" / "expected.json").read_text())[f"{name}.py"]
+    (leak,) = leaks_among(known[name])
+    assert leak.kind in expected["kinds"]
+    assert not expected["holder"] or any(part in leak.holder for part in expected["holder"]), leak.holder
+    assert {site.line for site in leak.sites[:3] if site.file.endswith(f"{name}.py")} & set(expected["lines"])
+    assert leak.device == ("cpu" if name in ON_THE_HOST else "cuda:0")
+    # Fused kernels make fewer nodes than the CPU's.
+    assert (1 / 4 if name in ON_THE_HOST else 1 / 2) <= leak.bytes_per_step / expected["bytes_per_step"] <= 2

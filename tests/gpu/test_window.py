@@ -1,0 +1,50 @@
+"""The window on a recording of a CUDA program."""
+
+# ruff: noqa: F811  (the imported fixtures are also parameters)
+
+import pytest
+
+pytest.importorskip("PySide6")
+pytest.importorskip("pytestqt")
+
+from PySide6.QtCore import QPoint
+from PySide6.QtGui import QImage
+
+from memviewer.units import format_bytes
+from tests.gui.conftest import qapp, start  # noqa: F401
+from tests.gui.test_wandering import wander
+from tests.support.cli import memviewer
+
+pytestmark = pytest.mark.emulated
+
+
+def test_a_recording_has_a_ledger_that_adds_up_a_capacity_and_a_mark(start, leak):
+    user = start(leak.path, view="ledger")
+    assert user.view.subject.device == "cuda:0"
+    ruler, (mark,) = user.space.timeline.ruler, [m for m in user.view.subject.marks if m.kind == "oom"]
+    user.click(
+        ruler, QPoint(round(ruler.to_pixel(user.view.subject.place_of(mark, "step"))) - 1, ruler.height() - 4)
+    )
+    assert user.view.sample == mark.sample and "global frames" in user.details
+    whole = sum(row.values[1] for row in user.panel.parts.rows.rows if row.values[1] != "unknown")
+    assert user.readings("device")["Capacity"] == format_bytes(whole)
+    assert {"Parameters", "Cached", "Outside"} <= user.readings("device").keys()
+    user.choose(user.space.header.device, "cpu")
+    assert (
+        user.lane("device").lane.title == "CPU tensors"
+        and "Choose one at the top" in user.panel.message.text()
+    )
+
+
+def test_wandering_through_a_recording(start, leak):
+    wander(start(leak.path), seed=1, moves=80)
+
+
+def test_the_open_command_draws_it(leak, tmp_path):
+    done = memviewer("open", leak.path, "--view", "ledger", "--screenshot", path := tmp_path / "window.png")
+    assert "Traceback" not in done.stderr
+    picture = QImage(str(path))
+    colours = {
+        picture.pixel(x, y) for x in range(0, picture.width(), 8) for y in range(0, picture.height(), 8)
+    }
+    assert len(colours) > 50
