@@ -88,13 +88,10 @@ def test_the_programs_statistics_are_the_same_with_and_without_recording(runs):
         assert ours == theirs
 
 
-LOST_PEAK = pytest.mark.xfail(reason="a change of step source loses the first step's peak", strict=False)
-
-
 @pytest.mark.parametrize(
     "steps",
     [
-        pytest.param([0], id="first", marks=LOST_PEAK),
+        pytest.param([0], id="first"),
         pytest.param(range(1, SLOW_STEPS), id="slow"),
         pytest.param(range(SLOW_STEPS, STEPS), id="fast"),
     ],

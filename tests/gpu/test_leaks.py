@@ -104,12 +104,7 @@ def test_a_leak_has_the_kind_holder_rate_and_fix_that_it_has_on_the_cpu(own, nam
     assert leak.device == ("cpu" if name in ON_THE_HOST else "cuda:0")
 
 
-MISSED_BY_THE_TRACE = pytest.mark.xfail(
-    reason="no traced window covers the rare step that leaks", strict=False
-)
-
-
-@pytest.mark.parametrize("name", [pytest.param(OWN_LEAKS[0], marks=MISSED_BY_THE_TRACE), *OWN_LEAKS[1:]])
+@pytest.mark.parametrize("name", OWN_LEAKS)
 def test_a_leak_has_the_line_that_it_has_on_the_cpu(own, name):
     (leak,) = leaks_among(own[name])
     assert any(LEAKS[name][3] in site.source for site in leak.sites[:3] if site.user)

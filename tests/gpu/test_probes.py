@@ -148,7 +148,6 @@ def test_growth_outside_the_allocator_is_a_leak_and_a_larger_desktop_takes_the_b
     assert recording.report["ooms"][0]["cause"] == "other-process"
 
 
-@pytest.mark.xfail(reason="the post-mortem goes by the count of listed processes", strict=False)
 def test_memory_of_a_process_that_nvml_does_not_list_is_not_charged_to_this_one(tmp_path):
     script = """
     kept = block(1)

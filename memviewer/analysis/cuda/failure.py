@@ -36,7 +36,6 @@ class Device:
         self.capacity = device_total(run, process, name) or self.facts.capacity
         self.allocator = allocator_of(run, process, name)
         self.usage = device_rows(run, "usage", process, name)
-        self.shared = bool(run.series("gpu_watch", "other_processes", process, name, points=64).high.any())
 
 
 class Failure:
@@ -77,7 +76,7 @@ class Failure:
         """In use on the device, but not by this allocator."""
         self.others: int | None = None
         """The part of that which is not this process's."""
-        self._read_device(run, device.shared)
+        self._read_device(run)
         self.room = self.free or 0
         """What the allocator could still have got."""
         if self.capped and self.limit and self.reserved is not None:
@@ -146,13 +145,13 @@ class Failure:
             return max(named, key=lambda found: sum(share.bytes for share in found), default=[])
         return lists[0] if lists else []
 
-    def _read_device(self, run: Run, shared: bool) -> None:
-        if self.usable is None or self.free is None or self.reserved is None:
+    def _read_device(self, run: Run) -> None:
+        if self.usable is None or self.capacity is None or self.free is None or self.reserved is None:
             return
         self.beyond = known(self.usable - self.free - self.reserved)
-        outside = state_ledger(run, self.process, self.state).parts["outside"] if self.state else None
-        if self.beyond is not None and outside is not None:
-            self.others = max(self.beyond - outside, 0) if shared else 0
+        others = state_ledger(run, self.process, self.state).parts["others"] if self.state else None
+        if self.beyond is not None and others is not None:
+            self.others = int(np.clip(others - (self.capacity - self.usable), 0, self.beyond))
 
     def _guess_optimizer(self) -> None:
         """A snapshot has only the stack to go by."""

@@ -108,9 +108,10 @@ def _at_failures(run: Run, process: int, device: str) -> Readings:
     rows = rows[(rows["reserved_bytes"] >= 0) & (rows["free_bytes"] >= 0) & bool(len(total.time))]
     capacity = np.full(len(rows), total.high.max(initial=0))
     beyond = np.maximum(capacity - rows["free_bytes"] - rows["reserved_bytes"], 0)
-    # What others use does not depend on this allocator, so the last reading before the failure will do.
-    time = np.maximum(rows["time"], own.time.min(initial=np.inf))
-    others = capacity - _at(free, time) - _at(own, time)
+    # What others use does not depend on this allocator, so the readings around the failure will do.
+    theirs = capacity.max(initial=0) - _at(free, own.time) - own.low
+    before, after = (_at(own._replace(high=theirs), rows["time"], ahead=ahead) for ahead in (0, 1))
+    others = np.fmax(before, after)
     return Readings(rows["step"], rows["time"], capacity, beyond, np.clip(beyond - others, 0, beyond))
 
 

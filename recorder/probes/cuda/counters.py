@@ -35,6 +35,10 @@ class CudaCounters(Probe):
         self._pinned = (0, 0)
         self._step = host.step
         self._allocated = self._sampled_high = 0
+        self._highest: dict[int, list[int]] = {}
+        """By device: the peaks of allocated and reserved bytes in all rows so far."""
+        self._abandoned: dict[int, list[int]] = {}
+        """Those of the steps before the count restarted, which are all part of the new first step."""
         self._reserved_marks: dict[int, float] = {}
 
     def is_idle(self) -> bool:
@@ -56,11 +60,15 @@ class CudaCounters(Probe):
             sizes = self._sizes(index, counters, self._devices.settings.expandable)
             if self._late:
                 peaks = [sizes[1], sizes[3]]
+            if index in self._abandoned:
+                peaks = list(map(max, peaks, self._abandoned[index]))
+            self._highest[index] = list(map(max, peaks, self._highest.get(index, peaks)))
             retries = counters.get("num_alloc_retries", UNKNOWN) if self._native else UNKNOWN
             self._writers[index](self._step, now, *sizes, *peaks, not self._late, retries)
             self._allocated += sizes[1]
             self._watch_reserved(index, sizes[3])
-        self._late &= not stepped
+        if stepped:
+            self._late, self._abandoned = False, {}
         if now >= self._pinned_due:
             self._pinned_due = now + _PINNED_INTERVAL
             self._read_pinned()
@@ -69,11 +77,11 @@ class CudaCounters(Probe):
         """Fragmentation grows the cache and no tensor, so the deep samples do not see it."""
         if self._step >= _WARM_UP_STEPS and reserved > self._reserved_marks.get(index, 0):
             if index in self._reserved_marks and (history := self.host.find(CudaHistory)):
-                history.on_growth(device_name(index))
+                history.trace_soon()
             self._reserved_marks[index] = _NOTABLE_FACTOR * reserved
 
     def on_restart(self) -> None:
-        self._step = 0
+        self._step, self._abandoned = 0, dict(self._highest)
 
     def _sizes(self, index: int, counters: Any, expandable: bool) -> tuple[int, ...]:
         """Requested, allocated, active, reserved, stranded and private bytes."""

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
@@ -32,34 +31,33 @@ def pool_name(identity: Any) -> str:
     return "{},{}".format(*identity) if identity and any(identity) else ""
 
 
-@contextlib.contextmanager
-def without_lazy_inductor() -> Iterator[None]:
+def without_lazy_inductor(dump: Callable[..., Any], *args: Any) -> Any:
     """To name the frames of a stack, torch looks for `torch._inductor`, and that would import Dynamo."""
-    original, thread = vars(torch()).get("__getattr__"), get_ident()
+    original, refused = vars(torch()).get("__getattr__"), {get_ident()}
     if original is None or "_inductor" in vars(torch()):
-        yield
-        return
+        return dump(*args)
 
     def lookup(name: str) -> Any:
-        if name == "_inductor" and get_ident() == thread:
+        if name == "_inductor" and get_ident() in refused:
             raise AttributeError(name)
         return original(name)
 
-    patch = Patch(torch(), "__getattr__", lookup)
     try:
-        yield
+        patch = Patch(torch(), "__getattr__", lookup)
+        result = dump(*args)
     finally:
-        patch.remove()
+        refused.clear()
+    patch.remove()
+    return result
 
 
 def take_dump(*, traces: bool = True) -> Dump:
-    memory = torch().cuda.memory
-    _dumping.add(thread := get_ident())
+    memory, thread = torch().cuda.memory, get_ident()
     try:
-        with without_lazy_inductor():
-            if traces or not can_omit_traces():
-                return Dump(memory._snapshot())
-            return Dump({"segments": memory.memory_snapshot(include_traces=False)})
+        _dumping.add(thread)
+        if traces or not can_omit_traces():
+            return Dump(without_lazy_inductor(memory._snapshot))
+        return Dump({"segments": without_lazy_inductor(lambda: memory.memory_snapshot(include_traces=False))})
     finally:
         _dumping.discard(thread)
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
-import weakref
-from collections.abc import Callable
+from collections.abc import Iterable
 
 from ...probe import Host, Probe
 from ..layouts import Layout
@@ -19,8 +17,14 @@ _AUTOMATIC_STEPS = 3
 _AUTOMATIC_ENTRIES = 60_000
 """An automatic window ends after this many. Each costs about 15 microseconds in all."""
 _GROWTH_WINDOWS = 4
+_LONGEST_WAIT = 200
+"""Steps for which a window stays open while it has not seen the growth that it was opened for."""
 _RING = 300_000
 _ENTRIES_PER_BLOCK = 3
+
+
+def _block_bytes(layouts: Iterable[Layout]) -> int:
+    return sum(block.size for layout in layouts for block in layout.blocks.values())
 
 
 class CudaHistory(Probe):
@@ -43,27 +47,12 @@ class CudaHistory(Probe):
         self._before: dict[int, Layout] = {}
         """The layouts at the start of this window, until its devices have `_begun`."""
         self._begun: set[int] = set()
-        self._step = self._entries = self._blocks_at_clear = 0
+        self._step = self._entries = self._blocks_at_clear = self._bytes_at_start = 0
+        self._awaits_growth = False
         if self._devices is not None and hasattr(torch()._C, "_cuda_record_memory_history"):
             self.switch = Switch(shielded(host, self.name, self._give_way))
             self._devices.watch_allocators()
-            self.before_fork = shielded(host, self.name, self._pause)
-            self.after_fork = shielded(host, self.name, self._resume)
-            _running.add(self)
             when_started(shielded(host, self.name, self._on_start))
-
-    def _pause(self) -> None:
-        """A history gives its thread a callback that uses CUDA, and so fails noisily in a forked child."""
-        with self._lock:
-            if self.switch is not None and self.switch.waits_for_this_thread:
-                if self.tracing:
-                    self.drain(clear=True)
-                self.switch.stop()
-
-    def _resume(self) -> None:
-        with self._lock:
-            if self.switch is not None and self.tracing and not self.switch.is_on:
-                self.switch.start(_RING)
 
     def _on_start(self) -> None:
         # It may run inside torch's start-up, when CUDA does not yet count as started.
@@ -87,14 +76,23 @@ class CudaHistory(Probe):
         self._step = 0
 
     def on_growth(self, device: str) -> None:
-        if (
-            device != "cpu"
-            and not self._asked
-            and not self.tracing
-            and self._growth_windows < _GROWTH_WINDOWS
-        ):
-            self._growth_windows += 1
-            self._window = (self.host.step + 1, self.host.step + 1 + _AUTOMATIC_STEPS)
+        if device != "cpu" and self.trace_soon():
+            self._awaits_growth = True
+
+    def trace_soon(self) -> bool:
+        """Open a window at the next step, if one is still to be had."""
+        if self._asked or self.tracing or self._growth_windows >= _GROWTH_WINDOWS:
+            return False
+        self._growth_windows += 1
+        self._window = (self.host.step + 1, self.host.step + 1 + _AUTOMATIC_STEPS)
+        return True
+
+    def _extend_until_growth(self) -> None:
+        """A leak may grow only in rare steps, such as those with an evaluation."""
+        first, end = self._window
+        grown = _block_bytes(self.traces[index].layout for index in self._begun) > self._bytes_at_start
+        if end <= self.host.step < first + _LONGEST_WAIT and not grown:
+            self._window = (first, self.host.step + 1)
 
     def on_tick(self, now: float) -> None:
         """Within a long step, keep the ring from overflowing and an automatic window within its bound."""
@@ -117,6 +115,8 @@ class CudaHistory(Probe):
 
     def _follow_schedule(self, cold: bool = False) -> None:
         assert self.switch is not None
+        if self.tracing and self._awaits_growth:
+            self._extend_until_growth()
         due = self._window[0] <= self.host.step < self._window[1]
         if due:
             self.switch.notice_theirs()
@@ -133,6 +133,7 @@ class CudaHistory(Probe):
         self._step, self._entries, self._consumed = self.host.step, 0, {}
         self._begun = set()
         self._before = {} if cold else self._layouts(take_dump())
+        self._bytes_at_start = _block_bytes(self._before.values())
         switch.start(_RING)
         self.tracing, self._blocks_at_clear = True, 0 if cold else self._blocks_made()
 
@@ -142,7 +143,7 @@ class CudaHistory(Probe):
         return {index: dump.layout(index) for index in indexes | self._begun}
 
     def _stop(self) -> None:
-        self.tracing = False
+        self.tracing = self._awaits_growth = False
         if not self._asked:
             self._window = (0, 0)
         if self.switch is not None:
@@ -195,25 +196,14 @@ class CudaHistory(Probe):
             return dump
 
     def forget(self) -> None:
-        _running.discard(self)
         self._closed, self.tracing, self._lock = True, False, threading.RLock()
         if self.switch is not None:
-            self.switch.unhook()
+            self.switch.forget()
 
     def close(self) -> None:
-        _running.discard(self)
         self._closed = True
         if self.switch is not None:
             try:
                 self._give_way()
             finally:
                 self.switch.unhook()
-
-
-def _tell_running(hook: str) -> Callable[[], object]:
-    return lambda: [getattr(history, hook)() for history in list(_running)]
-
-
-_running: weakref.WeakSet[CudaHistory] = weakref.WeakSet()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_tell_running("before_fork"), after_in_parent=_tell_running("after_fork"))

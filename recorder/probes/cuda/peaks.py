@@ -6,7 +6,6 @@ reads and resets it are wrapped, to give the program the peaks that it would hav
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -41,7 +40,8 @@ class Peaks:
         """By device: the peaks that we have reset since the program last did."""
         self._ours: dict[int, Counters] = {}
         """And those that the program has reset since we last did."""
-        self._lock = threading.RLock()
+        self._resets = 0
+        """Changes just before and just after the program resets its peaks."""
         self._closed = False
         self._patches: list[Patch] = []
         uncompiled(_raise_peaks)  # torch was not yet imported when it was defined
@@ -52,35 +52,33 @@ class Peaks:
 
     def take(self, device: int, *, restart: bool) -> tuple[Counters, int, int]:
         """The counters, and the peaks of allocated and reserved bytes since the last restart."""
-        with self._lock:
-            counters = self._read(device)
-            if restart:
+        resets, counters = self._resets, self._read(device)
+        both = (counters, self._ours.get(device, counters))
+        allocated = max(one["allocated_bytes"]["all"]["peak"] for one in both)
+        reserved = max(one["reserved_bytes"]["all"]["peak"] for one in both)
+        if restart:
+            theirs = _raise_peaks(counters, self._theirs.get(device))
+            # The program's threads must not wait for a lock. So its peaks are saved before they are reset,
+            # and neither is done if it has just reset them itself.
+            if resets == self._resets:
+                self._theirs[device] = theirs
                 self._reset(device)
-            both = (counters, self._ours.get(device, counters))
-            allocated = max(one["allocated_bytes"]["all"]["peak"] for one in both)
-            reserved = max(one["reserved_bytes"]["all"]["peak"] for one in both)
-            if restart:
                 self._ours.pop(device, None)
-                self._theirs[device] = _raise_peaks(counters, self._theirs.get(device))
         return counters, allocated, reserved
 
     def _reading(self, original: Callable[[int], Counters]) -> Callable[[int], Counters]:
-        @uncompiled
-        def read(device: int) -> Counters:
-            with self._lock:
-                return _raise_peaks(original(device), self._theirs.get(device))
-
-        return read
+        return uncompiled(lambda device: _raise_peaks(original(device), self._theirs.get(device)))
 
     def _resetting(self, original: Callable[[int], None]) -> Callable[[int], None]:
         @uncompiled
         def reset(device: int) -> None:
-            with self._lock:
-                self._ours[device] = _raise_peaks(self._read(device), self._ours.get(device))
-                original(device)
-                self._theirs.pop(device, None)
-                if self._closed:
-                    self.close()
+            self._resets += 1
+            self._ours[device] = _raise_peaks(self._read(device), self._ours.get(device))
+            original(device)
+            self._resets += 1
+            self._theirs.pop(device, None)
+            if self._closed:
+                self.close()
 
         return reset
 
@@ -91,5 +89,5 @@ class Peaks:
             self._patches.pop().remove()
 
     def forget(self) -> None:
-        self._lock, self._theirs = threading.RLock(), {}
+        self._theirs = {}
         self.close()

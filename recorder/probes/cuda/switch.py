@@ -67,8 +67,7 @@ class Switch:
             self.notice_theirs()
             if self._ever_theirs or is_our_dump():
                 return original(*args)
-            with without_lazy_inductor():
-                return _without_history(original(*args))
+            return _without_history(without_lazy_inductor(original, *args))
 
         return snapshot
 
@@ -114,12 +113,14 @@ class Switch:
             self._set("state", context=None, stacks="python", clear_history=True)
 
     @property
-    def is_on(self) -> bool:
-        return self._owner is not None
-
-    @property
     def waits_for_this_thread(self) -> bool:
         return self._owner == get_ident()
+
+    def forget(self) -> None:
+        """In a forked child, where the callback of our history would log an error each time it uses CUDA."""
+        if self.waits_for_this_thread:
+            torch()._C._autograd._clear_callbacks()
+        self.unhook()
 
     def unhook(self) -> None:
         while self._patches:
