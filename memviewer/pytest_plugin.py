@@ -31,7 +31,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
     path = os.path.join(folder, "run.h5")
     with api.Recorder(path):
         outcome = yield
-    if not os.path.exists(path):
+    if not os.listdir(folder):
         item.warn(pytest.PytestWarning("no_leaks checked nothing: this process is being recorded already"))
     elif outcome.excinfo is None and (complaint := _judge(path, str(item.config.rootpath))):
         outcome.force_exception(pytest.fail.Exception(complaint, pytrace=False))

@@ -31,7 +31,7 @@ class Recorder:
         trace_steps: tuple[int, int] | None = None,
         dispatch_lines: bool = False,
     ) -> None:
-        self.path = os.fspath(path)
+        self.path = self._wanted = os.fspath(path)
         self._trace_steps, self._dispatch_lines = trace_steps, dispatch_lines
         self._started = False
         self._writer: Writer | None = None
@@ -44,7 +44,7 @@ class Recorder:
         from .writer.launch import start_writer
 
         if not self._started and session.current() is None:
-            self._writer, self._pid = start_writer(self.path), os.getpid()
+            self._writer, self._pid = start_writer(self._wanted), os.getpid()
             self.path = self._writer.output
             self._writer.describe(
                 **{key: value for key, value in identity.facts() if key in ("command", "cwd")}
@@ -67,6 +67,7 @@ class Recorder:
             atexit.unregister(self.stop)
             session.stop(error)
             writer.finish()
+            self.path = writer.output
 
     def __enter__(self) -> Recorder:
         return self.start()

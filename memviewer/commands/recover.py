@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 
 from memviewer.commands.sources import progress
 from memviewer.plain_text import printable
@@ -20,12 +21,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
+    from memviewer.analysis import overview
     from memviewer.store import open_run
     from memviewer.store.recording import recover
 
     with progress("Recovering") as advance:
-        done = "is recovered" if recover(args.recording, advance) else "was complete already"
-    with open_run(args.recording) as run:
+        finished = recover(args.recording, advance)
+    name = finished if finished and finished != os.path.realpath(args.recording) else args.recording
+    with open_run(name) as run:
+        lost = overview.lost_rows(run)
         steps = max((process.steps for process in run.processes()), default=0)
-    print(f"{printable(args.recording)} {done}, with {steps:,} steps.")
+    done = "is recovered" if finished else "was finished already" if lost else "was complete already"
+    print(f"{printable(name)} {done}, with {steps:,} steps.")
+    if lost:
+        print(f"The recording is incomplete: {printable(lost.reason)}.")
     return 0

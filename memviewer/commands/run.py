@@ -29,7 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "memviewer run [options] (SCRIPT | -m MODULE) [ARGS ...]"
     parser.epilog, parser.allow_abbrev = EXAMPLES, False
     add = parser.add_argument
-    add("-o", "--output", default="run.h5", metavar="FILE", help="default run.h5; an old one is moved aside")
+    add("-o", "--output", metavar="FILE", help="default run.h5; an earlier recording is moved aside")
     add("--live", action="store_true", help="open the window while the program runs")
     add("--python", metavar="EXE", help="the interpreter to use, which needs no memviewer")
     add("--trace-steps", metavar="A:B", help="record every allocation from step A up to step B")
@@ -41,6 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     from recorder.follow import child_environment
+    from recorder.journal.spool import claim_of
     from recorder.options import Options
     from recorder.writer.launch import start_writer
 
@@ -48,19 +49,17 @@ def execute(args: argparse.Namespace) -> int:
     trace_steps = None if args.trace_steps is None else _steps(args.trace_steps)
     if args.native and args.python is None and importlib.util.find_spec("memray") is None:
         raise MemviewerError("--native needs memray: pip install 'memviewer[native]'")
-    if os.path.realpath(args.output) == os.path.realpath(command[1]):
-        raise MemviewerError(f"cannot record to {args.output}: it is the script itself")
+    wanted = "run.h5" if args.output is None else args.output
+    if os.path.realpath(wanted) == os.path.realpath(command[1]):
+        raise MemviewerError(f"cannot record to {wanted}: it is the script itself")
     try:
-        writer = start_writer(args.output)
+        writer = start_writer(wanted, chosen=args.output is not None)
     except (OSError, ValueError) as error:
         raise MemviewerError(str(error)) from None
-    same = os.path.realpath(writer.output) == os.path.realpath(args.output)
-    output = (
-        args.output if same else os.path.join(os.path.dirname(args.output), os.path.basename(writer.output))
-    )
+    output = _as_typed(writer.output, wanted)
     try:
-        if not same:
-            say(f"another run is recording to {args.output}, so this one goes to {output}")
+        if output != wanted and os.path.lexists(claim_of(os.path.realpath(wanted))):
+            say(f"another run is recording to {wanted}, so this one goes to {output}")
         writer.describe(command=shlex.join([os.path.basename(command[0]), *command[1:]]), cwd=os.getcwd())
         options = Options(writer.spool, trace_steps, dispatch_lines=args.dispatch_lines, native=args.native)
         with supervised(command, child_environment(options, os.environ)) as child:
@@ -72,8 +71,16 @@ def execute(args: argparse.Namespace) -> int:
     finally:
         writer.finish()
     with suppress(OSError):  # whoever read our stderr may be gone
-        _report(output)
+        _report(_as_typed(writer.output, wanted))
     return end_like(child.returncode)
+
+
+def _as_typed(output: str, wanted: str) -> str:
+    """The recording's path, as short as the one that the user gave where possible."""
+    beside = os.path.join(os.path.dirname(wanted), os.path.basename(output))
+    with suppress(OSError):  # the program may have removed the working folder
+        return next((p for p in (wanted, beside) if os.path.realpath(p) == os.path.realpath(output)), output)
+    return output
 
 
 def _interpreter(given: str | None) -> str:
@@ -126,9 +133,9 @@ def _report(output: str) -> None:
     """Nothing that goes wrong here may change the program's exit code."""
     try:
         from memviewer.reports.terminal import print_report
-        from memviewer.store import open_run
+        from memviewer.store import files, open_run
 
-        if os.path.exists(output):
+        if files.exists(output):
             with open_run(output) as run:
                 print_report([run], sys.stderr, brief=True)
     except MemviewerError as error:

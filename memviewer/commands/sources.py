@@ -88,7 +88,8 @@ def progress(title: str) -> Iterator[Callable[[float | None, str], None]]:
 @contextmanager
 def output(name: str, sources: Sequence[str]) -> Iterator[Path]:
     """Yields a path to write to. The file takes its name once it is whole, and an older one moves aside."""
-    from recorder.writer.claiming import aside
+    from recorder.system.files import rename_if_free
+    from recorder.writer.names import move_aside
 
     path = Path(name)
     draft = None
@@ -103,12 +104,10 @@ def output(name: str, sources: Sequence[str]) -> Iterator[Path]:
             yield path
             return
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{os.getpid()}{path.suffix}")
+        draft = path.with_name(f".{os.urandom(8).hex()}{path.suffix}")
         yield draft
-        if os.path.lexists(path):
-            moved = path.rename(aside(name))
-            say(f"moved the earlier {name} to {moved}")
-        draft.rename(path)
+        while not rename_if_free(str(draft), name):
+            say(f"moved the earlier {name} to {move_aside(name)}")
     except BrokenPipeError:
         raise
     except OSError as error:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import glob
 import os
+import re
 from contextlib import ExitStack, suppress
 
 from memviewer.errors import MemviewerError
@@ -11,11 +13,13 @@ from memviewer.store.run import Run
 from memviewer.store.tables import Progress
 from recorder.journal.spool import claim_of, read_owner
 from recorder.writer.guarded import BadFile
+from recorder.writer.names import DEFAULTS, is_recording
+from recorder.writer.replay import is_unfinished
 from recorder.writer.stored import ForeignFile, StoredFile, is_hdf5
 
 
 def exists(path: str) -> bool:
-    """A recording whose writer died at once has journals and no file."""
+    """An unfinished recording has a claim, and may have no file."""
     return os.path.lexists(path) or read_owner(path) is not None
 
 
@@ -23,6 +27,7 @@ def open_files(path: str, progress: Progress) -> list[Run]:
     """A run for each file."""
     if "\0" in path:
         raise MemviewerError(f"cannot read {path}: that is no file name")
+    path = _displaced(path) or path
     if not os.path.isdir(path):
         return [_open_file(path, progress)]
     if read_owner(output := path.rstrip("/").removesuffix(claim_of(""))):
@@ -43,6 +48,19 @@ def open_files(path: str, progress: Progress) -> list[Run]:
     return runs
 
 
+def _displaced(path: str) -> str | None:
+    """The unfinished recording that took another name because the program's own file has this default one."""
+    if os.path.basename(path) not in DEFAULTS or not os.path.exists(path):
+        return None
+    if is_recording(path) or read_owner(os.path.realpath(path)):
+        return None
+    stem, suffix = os.path.splitext(path)
+    claims = glob.glob(claim_of(f"{glob.escape(stem)}-*{suffix}"))
+    outputs = sorted(claim.removesuffix(claim_of("")) for claim in claims)
+    numbered = (name for name in outputs if re.fullmatch(r"-\d+", name[len(stem) : -len(suffix)]))
+    return next(filter(is_unfinished, numbered), None)
+
+
 def _is_recording(path: str) -> bool:
     """Or a damaged HDF5 file that may have been one. A folder may also hold data sets and checkpoints."""
     with suppress(OSError, BadFile):
@@ -59,8 +77,7 @@ def _is_recording(path: str) -> bool:
 def _open_file(path: str, progress: Progress) -> Run:
     progress(None, f"Opening {os.path.basename(path)}")
     with explained(path):
-        only_journals = not os.path.exists(path) and read_owner(os.path.realpath(path))
-        if not only_journals and not is_hdf5(path):
+        if not is_unfinished(os.path.realpath(path)) and not is_hdf5(path):
             from memviewer.store.snapshots import import_snapshot
 
             run, status = import_snapshot(path, progress), os.stat(path)

@@ -11,11 +11,12 @@ from contextlib import contextmanager, suppress
 from memviewer.errors import MemviewerError
 from memviewer.store.cache import BlockCache
 from memviewer.store.tables import Progress, Rows
-from recorder.journal.spool import is_being_written, read_owner
+from recorder.journal.spool import is_being_written, live_of, read_owner
 from recorder.writer import replay
 from recorder.writer.guarded import BadFile
 from recorder.writer.live import cause
-from recorder.writer.replay import Replay, journals_of
+from recorder.writer.names import is_recording
+from recorder.writer.replay import Remains, Replay, is_unfinished, journals_of, open_stored, without_journals
 from recorder.writer.stored import StoredFile, is_hdf5
 
 _VERIFIED_BYTES = 32 << 20
@@ -38,16 +39,15 @@ class RecordingTables:
     def __init__(self, path: str, progress: Progress) -> None:
         self._name, self._path = path, os.path.realpath(path)
         self._lock, self._cache = threading.RLock(), BlockCache()
-        self._replay: Replay | None = None
+        self._remains: Remains | None = None
         self.warnings: list[str] = []
         self.live = True
         deadline = time.monotonic() + _CREATION_SECONDS
-        while is_being_written(self._path, None) and not os.path.exists(path) and time.monotonic() < deadline:
+        while _is_starting(self._path) and time.monotonic() < deadline:
             progress(None, "Waiting for the recording to begin")
             time.sleep(0.05)
         with explained(path):
-            never_made = not os.path.exists(path) and journals_of(self._path, None)
-            self._file = None if never_made else StoredFile(self._path)
+            self._file = open_stored(self._path)
         owner = read_owner(self._path)
         self.identity = self._file.recording if self._file else owner.recording if owner else ""
         try:
@@ -64,8 +64,8 @@ class RecordingTables:
         with self._lock, explained(self._name):
             return self._cache.read(self._source(), name, start, stop)
 
-    def _source(self) -> Replay | StoredFile:
-        source = self._replay or self._file
+    def _source(self) -> Remains | StoredFile:
+        source = self._remains or self._file
         assert source
         return source
 
@@ -73,8 +73,8 @@ class RecordingTables:
         with self._lock, explained(self._name):
             if not self.live:
                 return False
-            if self._replay:
-                changed, self.live = self._replay.refresh(), self._replay.live
+            if isinstance(self._remains, Replay):
+                changed, self.live = self._remains.refresh(), self._remains.live
                 if not self.live and not journals_of(self._path, self._file):
                     self.warnings[:] = [
                         f"{self._name} was recovered meanwhile; open it again for its last rows."
@@ -85,31 +85,36 @@ class RecordingTables:
                 written = is_being_written(self._path, file.recording)  # first, so that no commit is missed
                 changed = file.refresh()
                 if written and not file.commit.last:
-                    return changed
-                self._take_finished(file)
+                    # Another user cannot enter the claim, and follows the copies that appear under the name.
+                    return changed or (not os.path.exists(live_of(self._path)) and self._take_newer(file))
+                if not self._take_newer(file):
+                    file.verify(_VERIFIED_BYTES)
             self.live = False
             if not self._file or (self._file.commit and not self._file.commit.last):
                 self._take_remains()
             return True
 
-    def _take_finished(self, live: StoredFile) -> None:
-        """Go over to the file that has replaced the live one. Rows have the same numbers in both."""
+    def _take_newer(self, old: StoredFile) -> bool:
+        """Go over to the file that has the name, if it has more of this recording. Row numbers stay."""
         with suppress(OSError, BadFile):
-            if not os.path.samestat(os.stat(self._path), live.status):
-                finished = StoredFile(self._path)
-                if finished.recording == live.recording:
-                    self._file, finished = finished, live
-                finished.close()
-                return
-        live.verify(_VERIFIED_BYTES)
+            if is_recording(self._path, old.recording) and not os.path.samestat(
+                os.stat(self._path), old.status
+            ):
+                new = StoredFile(self._path)
+                later = not new.commit or not old.commit or new.commit.number > old.commit.number
+                if later and new.recording == old.recording:
+                    self._file = new
+                (old if self._file is new else new).close()
+        return self._file is not old
 
     def _take_remains(self) -> None:
         if spool := journals_of(self._path, self._file):
-            self._replay = Replay(self._file, spool)
-            self.live = self._replay.live
+            self._remains = replayed = Replay(self._file, spool)
+            self.live = replayed.live
             rest = "the rest was read from its journals"
         else:
-            rest = "its journals are not here, so the last second may be missing"
+            self._remains = without_journals(self._file) if self._file else None
+            rest = "its journals are not here"
         advice = "" if self.live else " `memviewer recover` makes it a plain finished file."
         self.warnings.append(f"The writing of {self._name} was cut short; {rest}.{advice}")
 
@@ -120,10 +125,14 @@ class RecordingTables:
                 self._file.close()
 
 
-def recover(path: str, progress: Progress = lambda fraction, text: None) -> bool:
-    """Make a recording that was cut short a plain finished file. False when it was one already."""
+def _is_starting(path: str) -> bool:
+    return is_being_written(path, None) and not os.path.exists(live_of(path)) and not is_recording(path)
+
+
+def recover(path: str, progress: Progress = lambda fraction, text: None) -> str | None:
+    """Make a recording that was cut short a finished file, and return its path. None when it was one."""
     real = os.path.realpath(path)
-    if os.path.exists(real) or not read_owner(real):
+    if not is_unfinished(real):
         with explained(path):
             if not is_hdf5(real):
                 raise BadFile("is not a memviewer recording")

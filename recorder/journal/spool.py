@@ -1,7 +1,8 @@
 """The folders of a recording that is under way, or that was cut short.
 
-The *claim* is `run.h5.journal/`. It says that the name `run.h5` is taken, and by whom. The *spool* holds the
-journals and the writer's lock. They are one folder, unless the output is on a network filesystem.
+The *claim* is `run.h5.journal/`. It says that the name `run.h5` is taken, and by whom, and it holds the
+live file. The *spool* holds the journals and the writer's lock. They are one folder, unless the output is on
+a network filesystem.
 """
 
 from __future__ import annotations
@@ -22,6 +23,10 @@ SCRATCH_PREFIX = "memviewer-spool-"
 OWNER = "owner"
 OUTPUT = "output"
 """In the spool: the path of the recording."""
+CHOSEN = "chosen"
+"""In the claim: the user chose the name, so a file may show there before the run has ended."""
+DROPPED = "dropped-"
+"""In the spool, followed by a pid: that process dropped rows. It is empty, since the disk may be full."""
 WRITER_LOCK = "writer"
 """Locked for as long as the writer lives."""
 DOOR = "door"
@@ -43,6 +48,11 @@ class Owner(NamedTuple):
 
 def claim_of(output: str) -> str:
     return output + ".journal"
+
+
+def live_of(output: str) -> str:
+    """Without a suffix, so that the program's search for `**/*.h5` does not find it."""
+    return os.path.join(claim_of(output), "live")
 
 
 def read_owner(output: str) -> Owner | None:
@@ -128,11 +138,21 @@ def door(spool: str, seconds: float = 5.0) -> Iterator[bool]:
         os.close(descriptor)
 
 
-def first_to_warn(spool: str) -> bool:
+def dropped_rows(spool: str) -> list[int]:
+    """The pids of the processes that have."""
+    pids = (name.removeprefix(DROPPED) for name in os.listdir(spool) if name.startswith(DROPPED))
+    return [int(pid) for pid in pids if pid.isdecimal()]
+
+
+def first_to_warn(spool: str, *, dropped: bool = True) -> bool:
     """One warning for a recording, however many of its processes meet the trouble.
 
-    Of a spool that is gone, the writer alone speaks.
+    With `dropped`, it also leaves word that the caller's journal lacks rows. Of a spool that is gone,
+    the writer alone speaks.
     """
+    if dropped:
+        with suppress(OSError):
+            os.close(os.open(os.path.join(spool, f"{DROPPED}{os.getpid()}"), os.O_CREAT, 0o600))
     try:
         os.close(os.open(os.path.join(spool, "warned"), os.O_CREAT | os.O_EXCL, 0o600))
     except OSError as error:

@@ -55,3 +55,30 @@ def is_on_network(folder: str, mounts: str = "/proc/self/mounts") -> bool:
             if folder.startswith(point) and len(point) >= len(longest):
                 longest, kind = point, its_kind
     return bool(_NETWORK.match(kind)) and kind not in _LOCAL_FUSE
+
+
+def rename_if_free(source: str, target: str) -> bool:
+    """Rename a file, unless something has the name `target`. `os.rename` would replace that."""
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except FileExistsError:
+        return False
+    except (OSError, NotImplementedError):  # a filesystem without hard links
+        if os.path.lexists(target):
+            return False
+        os.rename(source, target)
+    else:
+        os.unlink(source)
+    return True
+
+
+def is_open_for_writing(path: str) -> bool:
+    """By any process. Known only on Linux, which grants a read lease on no such file. May cause a SIGIO."""
+    if sys.platform == "linux":
+        try:
+            with open(path, "rb") as file:
+                fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        except OSError as error:
+            # NFS refuses a lease in the same words when the server has not delegated the file.
+            return isinstance(error, BlockingIOError) and not is_on_network(os.path.dirname(path))
+    return False

@@ -1,8 +1,7 @@
-"""Find a name to record under, without harm to any other recording. Standard library only."""
+"""Find a name to record under, without harm to any other file. Standard library only."""
 
 from __future__ import annotations
 
-import itertools
 import json
 import os
 import re
@@ -19,6 +18,7 @@ from ..journal import spool as spools
 from ..journal.spool import Owner, claim_of
 from ..system.files import is_on_network, lock
 from ..system.lifetimes import birth
+from .names import alternatives, aside, gave_way, is_recording, move_aside
 
 _ABANDONED_SECONDS = 600
 _RANKS = ("RANK", "LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
@@ -39,6 +39,8 @@ class Claim(NamedTuple):
     """The caller's file of orders."""
     writer_lock: int | None
     """For a new recording: the descriptor to hand to its writer."""
+    notice: str = ""
+    """What the user should know about a file that was in the way."""
 
 
 def launch_name() -> str:
@@ -50,20 +52,30 @@ def launch_name() -> str:
     return f"parent {parent.pid}" if parent else f"process {os.getpid()} {birth(os.getpid())}"
 
 
-def claim(wanted: str) -> Claim:
-    """Start or join a recording at `wanted`, or beside it while another run is recording there."""
-    wanted = _checked(wanted)
+def claim(wanted: str, chosen: bool) -> Claim:
+    """Start or join a recording at `wanted`, or beside it while another run is recording there.
+
+    An earlier recording is moved aside. Any other file is too if the user has `chosen` its name; otherwise it
+    keeps the name.
+    """
+    wanted = _checked(wanted) if chosen or not _is_foreign(wanted) else os.path.abspath(wanted)
     host, launch = socket.gethostname(), launch_name()
     for output in _names(wanted, host):
+        stays = _is_foreign(output) and not (chosen and output == wanted)
         for _ in range(3):
-            if made := _start(output, host, launch):
-                return made
+            if not stays and (made := _start(output, host, launch, chosen)):
+                displaced = not chosen and _is_foreign(wanted)
+                return made._replace(notice=gave_way(wanted, output)) if displaced else made
             owner = spools.read_owner(output)
             if owner and (owner.host, owner.launch) == (host, launch) and (made := _join(output, owner)):
                 return made
-            if not _clear(output, owner):
+            if not _clear(output, owner) or stays:
                 break
     raise OSError(f"cannot record to {wanted}: it and the names beside it are all in use")
+
+
+def _is_foreign(path: str) -> bool:
+    return os.path.exists(path) and not is_recording(path)
 
 
 def _checked(wanted: str) -> str:
@@ -81,7 +93,7 @@ def _names(wanted: str, host: str) -> Iterator[str]:
     if owner and owner.host != host:
         stem += "-" + re.sub(r"[^\w.-]", "_", host)
         yield stem + suffix
-    yield from (f"{stem}-{number}{suffix}" for number in range(2, 10_000))
+    yield from alternatives(stem + suffix)
 
 
 def _add_client(spool: str) -> str:
@@ -90,7 +102,7 @@ def _add_client(spool: str) -> str:
     return name
 
 
-def _start(output: str, host: str, launch: str) -> Claim | None:
+def _start(output: str, host: str, launch: str, chosen: bool) -> Claim | None:
     """Build the claim under another name, so that it appears whole and only one of a race gets it."""
     if os.path.lexists(claim_of(output)):
         return None
@@ -105,6 +117,8 @@ def _start(output: str, host: str, launch: str) -> Claim | None:
         owner, spool = Owner(recording, host, launch, scratch), scratch or draft
         with open(os.path.join(draft, spools.OWNER), "w") as file:
             json.dump(owner, file)
+        if chosen:
+            os.close(os.open(os.path.join(draft, spools.CHOSEN), os.O_CREAT, 0o600))
         with open(os.path.join(spool, spools.OUTPUT), "wb") as named:
             named.write(os.fsencode(output))
         os.close(os.open(os.path.join(spool, spools.DOOR), os.O_CREAT, 0o600))
@@ -113,8 +127,11 @@ def _start(output: str, host: str, launch: str) -> Claim | None:
         client = _add_client(spool)
         os.rename(draft, claim_of(output))
         draft = claim_of(output)
-        if os.path.lexists(output):
-            os.rename(output, aside(output))
+        notice = ""
+        if is_recording(output):
+            move_aside(output)
+        elif chosen and os.path.lexists(output):
+            notice = f"moved the earlier {output}, which is not a recording, to {move_aside(output)}"
     except OSError as error:
         if descriptor is not None:
             os.close(descriptor)
@@ -126,7 +143,7 @@ def _start(output: str, host: str, launch: str) -> Claim | None:
             "a part of its path is not a folder" if isinstance(error, FileExistsError) else error.strerror
         )
         raise OSError(f"cannot record to {output}: {reason}") from None
-    return Claim(output, owner, client, descriptor)
+    return Claim(output, owner, client, descriptor, notice)
 
 
 def _local_folder() -> str:
@@ -158,19 +175,10 @@ def _clear(output: str, owner: Owner | None) -> bool:
         os.mkdir(mover := f"{folder}.{owner.recording}.moving")
         try:
             if spools.read_owner(output) == owner:
-                moved = aside(output)
-                if os.path.lexists(output):
-                    os.rename(output, moved)
+                moved = move_aside(output) if is_recording(output, owner.recording) else aside(output)
                 os.rename(folder, claim_of(moved))
         finally:
             os.rmdir(mover)
         return True
     time.sleep(0.2)
     return spools.read_owner(output) != owner
-
-
-def aside(output: str) -> str:
-    """A free name for a file that is in the way."""
-    stem, suffix = os.path.splitext(output)
-    names = (f"{stem}.{number}{suffix}" for number in itertools.count(1))
-    return next(name for name in names if not os.path.lexists(name) and not os.path.lexists(claim_of(name)))

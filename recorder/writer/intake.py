@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from ..format.storage import LOST_ROWS
 from ..journal import spool as spools
 from ..journal.framing import Segment
 from ..journal.reading import Tail, segments_in
@@ -16,6 +17,8 @@ from .decoding import Decoder
 from .rows import Batch, Readable, Rows
 
 _QUIET_SECONDS = 30.0
+_RECENT_ROWS = 4096
+_DROPPED = "rows were dropped, as happens when the disk is full or the writer process has stopped"
 
 
 @dataclass
@@ -38,7 +41,8 @@ class Member:
     journaled: bool = False
     tail: Tail | None = None
     decoder: Decoder | None = None
-    problem: str = ""
+    signalled: bool = False
+    """It is known to have died of a signal."""
     successor: Member | None = None
     """The next member with the same pid."""
 
@@ -67,8 +71,11 @@ class Intake:
         self._by_pid: dict[int, Member] = {}
         self._journals: dict[tuple[int, int], Member] = {}
         self._read_already: dict[int, tuple[int, int]] = {}
+        self._dropped: set[int] = set()
         self._order_offsets: dict[str, int] = {}
         self._spent: list[Segment] = []
+        self.incomplete: set[int] = set()
+        """The processes that have a row of `gaps` for lost rows. -1 is the run."""
         if before is not None:
             self._resume(before)
 
@@ -77,16 +84,27 @@ class Intake:
         processes = {int(row["process"]): row for row in before.read("processes")}
         endings = before.read("endings")
         told = set(endings["process"][endings["how"] != self.batch.text("unknown")].tolist())
+        signalled = set(endings["process"][endings["signal"] > 0].tolist())
+        gaps = before.read("gaps")
+        self.incomplete.update(gaps["process"][gaps["probe"] == self.batch.text(LOST_ROWS)].tolist())
+        # The last row of a process has its step, should nothing more be read from its journal.
+        last = before.read("steps", max(before.length("steps") - _RECENT_ROWS, 0))
+        steps = dict(last[["process", "step"]].tolist())
         for number in range(len(processes.keys() | positions.keys())):
             member = self.admit(int(processes[number]["pid"]) if number in processes else -1)
-            member.said_ending = number in told
+            member.said_ending, member.signalled = number in told, number in signalled
+            member.last_step = steps.get(number, 0)
             member.main = number in processes and processes[number]["role"] == self.batch.text("main")
             if number in positions:
                 opened, pid, segment, offset = positions[number]
                 self._journals[opened, pid], self._read_already[number] = member, (segment, offset)
                 member.journaled = True
-        for number in self.present.keys() & set(endings["process"].tolist()) - positions.keys():
+        ended, journals = set(endings["process"].tolist()), segments_in(self.spool)
+        for number in self.present.keys() & ended - positions.keys():
             self.dismiss(self.members[number])
+        for key, member in self._journals.items():
+            if key not in journals and member.number not in ended:
+                self.lose(member, "its journal is missing")
 
     def admit(self, pid: int, born: int = 0) -> Member:
         member = Member(len(self.members), pid, born)
@@ -105,9 +123,28 @@ class Intake:
             table, [{"process": member.number, "step": member.step, "time": time.time(), **columns}]
         )
 
+    def lose(self, member: Member | None, reason: str) -> None:
+        """Record, once for each process, that rows of it are missing. None is one that has no journal."""
+        number, step = (member.number, member.step) if member else (-1, None)
+        if number not in self.incomplete:
+            self.incomplete.add(number)
+            self.batch.add(
+                "gaps",
+                [
+                    {
+                        "process": number,
+                        "step": step,
+                        "time": time.time(),
+                        "probe": LOST_ROWS,
+                        "reason": reason,
+                    }
+                ],
+            )
+
     def end(self, member: Member, returncode: int | None, **columns: Any) -> None:
         if returncode is not None and returncode < 0:
             columns.update(how="killed", signal=-returncode)
+            member.signalled = True
         elif returncode is not None:
             columns.update(how="exit", code=returncode)
         if "how" in columns or not member.said_ending:
@@ -122,10 +159,14 @@ class Intake:
         """Its process has ended, and its journal has been read to the end."""
         member.gone = True
         self.present.pop(member.number, None)
+        # On a disk too full even for a DROPPED file, the record that did not fit is the only sign.
+        if member.tail and member.tail.left_over and not member.signalled:
+            self.lose(member, "its journal ends within a record, as happens when the disk is full")
 
     def read_journals(self) -> bool:
         """Take in a few MiB of each journal, and say whether there is more already."""
         behind, self.read_at = False, time.time()
+        dropped = spools.dropped_rows(self.spool)
         for key, numbers in segments_in(self.spool).items():
             member = self._journals.get(key) or self._open(key)
             if member.tail is None:
@@ -139,6 +180,9 @@ class Intake:
             self._spent += [
                 Segment(*key, number) for number in numbers if over or number < tail.segment.number
             ]
+        for pid in () if behind else set(dropped) - self._dropped:
+            self._dropped.add(pid)
+            self.lose(self.find(pid), _DROPPED)
         return behind
 
     def _open(self, key: tuple[int, int]) -> Member:
@@ -166,7 +210,9 @@ class Intake:
     def _read(self, member: Member, tail: Tail, numbers: list[int]) -> None:
         assert member.decoder
         was = tail.segment, tail.offset
-        for name, rows in member.decoder.decode(tail.read(numbers)).items():
+        tables = member.decoder.decode(tail.read(numbers))
+        # A journal that goes on after a pause starts with a gap, which belongs at the step before those rows.
+        for name, rows in sorted(tables.items(), key=lambda table: table[0] != "gaps"):
             if len(rows):
                 self._note(member, name, rows)
                 self.batch.extend(name, rows)
@@ -175,9 +221,8 @@ class Intake:
             opened, pid, segment = tail.segment
             self.add("positions", member, opened=opened, pid=pid, segment=segment, offset=tail.offset)
         damage = "a part of its journal is damaged or missing" if tail.lost or tail.damaged else ""
-        if not member.problem and (problem := member.decoder.problem or damage):
-            member.problem = problem
-            self.add("gaps", member, probe="journal", reason=problem)
+        if problem := member.decoder.problem or damage:
+            self.lose(member, problem)
 
     def _note(self, member: Member, name: str, rows: Rows) -> None:
         if "process" in (rows.dtype.names or ()):
@@ -191,6 +236,9 @@ class Intake:
         elif name == "devices":
             texts = self.batch.texts()
             self.new_devices += [(member, texts[a], texts[b]) for a, b in rows[["device", "uuid"]].tolist()]
+        elif name == "gaps" and (lost := rows["probe"] == self.batch.text(LOST_ROWS)).any():
+            rows["step"][lost] = member.step
+            self.incomplete.add(member.number)
         elif name == "endings":
             member.said_ending = True
 

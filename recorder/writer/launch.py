@@ -15,6 +15,7 @@ from ..follow import plain_environment
 from ..journal import spool as spools
 from ..system.files import CAN_LOCK, lock
 from ..system.lifetimes import birth
+from . import names
 from .claiming import Claim, claim
 
 STALL_SECONDS = 60.0
@@ -35,7 +36,8 @@ class Writer:
 
     def __init__(self, claimed: Claim) -> None:
         self.output = claimed.output
-        """The path that is really used."""
+        """The path that is really used. `finish` changes it if the program has taken that name meanwhile."""
+        self._recording = claimed.owner.recording
         self.spool = spools.spool_of(claimed.output, claimed.owner)
         self._orders = os.path.join(self.spool, claimed.client)
         self._pid: int | None = os.getpid()
@@ -69,6 +71,7 @@ class Writer:
             elif os.path.exists(done) and not any(map(spools.is_active, spools.clients(self.spool))):
                 warn(self.spool, f"the writer process ended early; finishing {self.output} from the journals")
                 subprocess.run(_command("recover", self.output), **_detached())
+        self.output = names.published(self.output, self._recording)
 
     def _wait(self, life: int, done: str) -> bool:
         """Until the writer has ended, or has let us go. False when it has stalled."""
@@ -90,8 +93,10 @@ class Writer:
             file.write(json.dumps(order).encode() + b"\n")
 
 
-def start_writer(output: str | os.PathLike[str]) -> Writer:
-    """Record to `output`, moving a file that is there aside. Raises OSError or ValueError with one line.
+def start_writer(output: str | os.PathLike[str], *, chosen: bool = False) -> Writer:
+    """Record to `output`, moving an earlier recording aside. Raises OSError or ValueError with one line.
+
+    A default name is left to the program until the run ends, unless the user has `chosen` it.
 
     Ranks of one launch on one machine share a writer. While an unrelated run, or another machine, is
     recording to `output`, a name beside it is used.
@@ -101,7 +106,9 @@ def start_writer(output: str | os.PathLike[str]) -> Writer:
     for needed in ("h5py", "psutil"):
         if importlib.util.find_spec(needed) is None:
             raise OSError(f"the writer process needs {needed}, which {sys.executable} does not have")
-    claimed = claim(os.fspath(output))
+    claimed = claim(os.fspath(output), chosen or os.fspath(output) not in names.DEFAULTS)
+    if claimed.notice:
+        warn(None, claimed.notice)
     if claimed.writer_lock is not None:
         try:
             # Through a shell that ends at once, so that the writer is no child for the program to wait for.
@@ -132,6 +139,6 @@ def _detached() -> dict[str, Any]:
 
 def warn(spool: str | None, message: str) -> None:
     """Unless a process of the recording has warned already."""
-    if spool is None or spools.first_to_warn(spool):
+    if spool is None or spools.first_to_warn(spool, dropped=False):
         with suppress(OSError):
             os.write(2, os.fsencode(f"memviewer: {message}\n"))

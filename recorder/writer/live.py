@@ -5,6 +5,7 @@ That holds only for SWMR without filters or a chunk cache, with all datasets mad
 
 from __future__ import annotations
 
+import io
 import os
 import time
 from zlib import crc32
@@ -13,14 +14,13 @@ import h5py
 import numpy as np
 
 from ..format import NAME, STORED, VERSION
-from ..journal.spool import claim_of
 from . import commits
 from .rows import Rows, dtype
 
 _CHUNK_BYTES = 1 << 16
 
 
-def create(path: str, recording: str, **options: int) -> h5py.File:
+def create(path: str | io.RawIOBase, recording: str, **options: int) -> h5py.File:
     """An empty file that says what it is, and that HDF5 1.10 reads."""
     file = h5py.File(path, "w", libver=("v110", "v110"), locking=False, rdcc_nbytes=0, **options)
     file.attrs.update(format=np.bytes_(NAME), version=np.int32(VERSION), recording=np.bytes_(recording))
@@ -29,6 +29,8 @@ def create(path: str, recording: str, **options: int) -> h5py.File:
 
 def cause(error: Exception) -> str:
     """The system's reason, out of one of HDF5's long messages."""
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno)
     _, found, rest = str(error).partition("error message = '")
     return rest.partition("'")[0] if found else f"{type(error).__name__}: {error}".partition("\n")[0]
 
@@ -36,8 +38,8 @@ def cause(error: Exception) -> str:
 class LiveFile:
     """It is never closed: the finished file replaces it, and HDF5 crashes when closing on a full disk."""
 
-    def __init__(self, output: str, recording: str) -> None:
-        draft = os.path.join(claim_of(output), "live.h5")
+    def __init__(self, path: str, recording: str) -> None:
+        draft = path + ".new"
         # A kill can cut a write short only between two pages, so no small structure may lie across two.
         self._file = create(draft, recording, alignment_threshold=1, alignment_interval=4096)
         self._datasets = {
@@ -50,12 +52,14 @@ class LiveFile:
         self._commit = commits.Commit(
             0, time.time_ns(), 0, 0, dict.fromkeys(STORED, 0), dict.fromkeys(STORED, 0)
         )
-        self._file[commits.NAMES] = np.array(list(STORED), "S")
+        # Kept open: closing it writes, and if that fails HDF5 crashes in the next flush.
+        self._names = self._file.create_dataset(commits.NAMES, data=np.array(list(STORED), "S"))
         self._commits = self._file.create_dataset(commits.DATASET, data=[self._commit.packed()] * 2).id
+        self._file.flush()  # a full disk shows here, before SWMR is half started
         self._file.swmr_mode = True
         self._file.flush()
         self._descriptor = self._file.id.get_vfd_handle()
-        os.rename(draft, output)
+        os.rename(draft, path)
 
     def commit(self, new: dict[str, Rows], *, last: bool = False) -> None:
         """Append rows, all or none."""
@@ -82,6 +86,3 @@ class LiveFile:
     def read(self, name: str, start: int = 0, stop: int | None = None) -> Rows:
         rows: Rows = self._datasets[name][start:stop]
         return rows
-
-    def is_at(self, path: str) -> bool:
-        return os.path.samestat(os.fstat(self._descriptor), os.stat(path))

@@ -5,14 +5,16 @@ from __future__ import annotations
 import getpass
 import os
 import signal
+import sys
 import time
 from contextlib import suppress
 
 from ..journal import spool as spools
-from .claiming import aside
 from .intake import Intake
 from .launch import warn
 from .live import LiveFile, cause
+from .names import gave_way, publish
+from .preview import Preview
 from .repack import repack
 from .replay import recover
 from .watching import Paced, Watcher
@@ -32,7 +34,11 @@ class Recording:
         self._intake, self._zoomer = Intake(self._spool), Zoomer()
         self._watcher = Watcher(self._intake)
         self._intake.obey({"info": {"host": owner.host, "user": _user(), "spool": self._spool}})
-        self._file = LiveFile(output, owner.recording)
+        self._file = LiveFile(spools.live_of(output), owner.recording)
+        chosen = os.path.exists(os.path.join(spools.claim_of(output), spools.CHOSEN))
+        self._preview = Preview(output) if chosen else None
+        if self._preview:
+            self._preview.renew()
         self._show_life = Paced(self._touch)
 
     def follow(self) -> None:
@@ -41,6 +47,8 @@ class Recording:
         while True:
             due = time.monotonic() + TICK_SECONDS
             clients = self._tick()
+            if self._preview:
+                self._preview.renew()
             if self._intake.goes_on(clients):
                 wanted = time.monotonic()
                 self._release(clients)
@@ -56,14 +64,16 @@ class Recording:
         while (left := due - time.monotonic()) > 0 and spools.clients(self._spool) == clients:
             time.sleep(min(left, TICK_SECONDS / 4))
 
-    def finish(self) -> None:
+    def finish(self) -> str:
+        """Returns the name that the file got."""
         self._tick(last=True)
-        draft = os.path.join(spools.claim_of(self._output), "finished.h5")
+        draft = os.path.join(spools.claim_of(self._output), "finished")
         repack(self._file, draft, self._owner.recording, lambda fraction: self._show_life(2.0))
-        if os.path.exists(self._output) and not self._file.is_at(self._output):
-            os.rename(self._output, aside(self._output))
-        os.rename(draft, self._output)
+        if self._preview:
+            self._preview.withdraw()
+        name = publish(draft, self._output)
         spools.remove(self._output, self._owner)
+        return name
 
     def _tick(self, *, last: bool = False) -> list[str]:
         """Returns the clients as they were before their orders and journals were read."""
@@ -129,16 +139,21 @@ def main(job: str, output: str) -> None:
     # A scheduler signals all processes of a job, and how the program ends is what we are here to record.
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
         signal.signal(getattr(signal, name), signal.SIG_IGN)
+    signal.signal(signal.SIGIO, signal.SIG_IGN)  # see `is_open_for_writing`
+    # It is the program's, and after a failed write h5py prints a traceback for each object that it frees.
+    sys.stderr = None
     owner, code = spools.read_owner(output), 1
     try:
         if job == "recover":
-            recover(output)
+            finished = recover(output) or output
         elif owner:
             recording = Recording(output, owner)
             recording.follow()
-            recording.finish()
+            finished = recording.finish()
         else:
             raise FileNotFoundError(output)
+        if finished != output:
+            warn(None, gave_way(output, finished))
         code = 0
     except Exception as error:
         if (

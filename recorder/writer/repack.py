@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from typing import Any
 
 import h5py
 
@@ -17,19 +19,53 @@ from .rows import Readable, dtype
 _COPIED_BYTES = 4 << 20
 
 
+class _Output(io.FileIO):
+    """Hides a failed write from HDF5, which would print tracebacks and crash at exit. `check` raises it."""
+
+    _error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data).cast("B")
+        size = len(rest)
+        try:
+            while rest and not self._error:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self._error = error
+        return size
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self._error = self._error or error
+            return 0
+
+    def check(self) -> None:
+        if self._error:
+            raise self._error
+
+
 def repack(
     tables: Readable, path: str, recording: str, progress: Callable[[float], None] = lambda fraction: None
 ) -> None:
     """Copy the tables into a new file. Rows keep their numbers."""
     try:
-        _copy(tables, create(path, recording), progress)
+        with _Output(path, "w+") as output:
+            with create(output, recording) as file:
+                for fraction in _copy(tables, file):
+                    output.check()
+                    progress(fraction)
+            output.check()
+            os.fsync(output.fileno())  # the journals are about to go
     except BaseException:
         with suppress(OSError):
             os.unlink(path)
         raise
 
 
-def _copy(tables: Readable, file: h5py.File, progress: Callable[[float], None]) -> None:
+def _copy(tables: Readable, file: h5py.File) -> Iterator[float]:
+    """Yields the fraction done."""
     lengths = {name: tables.length(name) for name in STORED if name != POSITIONS.name}
     total, copied = sum(lengths.values()), 0
     for name, length in lengths.items():
@@ -45,7 +81,4 @@ def _copy(tables: Readable, file: h5py.File, progress: Callable[[float], None]) 
             rows = tables.read(name, start, min(start + stride, length))
             dataset[start : start + len(rows)] = rows
             copied += len(rows)
-            progress(copied / total)
-    file.flush()
-    os.fsync(file.id.get_vfd_handle())  # the journals are about to go
-    file.close()
+            yield copied / total

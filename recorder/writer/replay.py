@@ -5,26 +5,62 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import suppress
 
+from ..format.storage import LOST_ROWS
 from ..journal import spool as spools
 from ..system.lifetimes import is_running
 from .guarded import BadFile
 from .intake import Intake, Member
+from .names import is_recording, publish
 from .repack import repack
-from .rows import Readable, Rows, joined, unknown_rows
+from .rows import Batch, Readable, Rows, joined, unknown_rows
 from .stored import StoredFile
 from .zooming import Zoomer
 
 _TOGETHER_SECONDS = 5.0
 
 
-class Replay:
+class Remains:
+    """What a writer committed, and rows that are added to that in memory."""
+
+    def __init__(self, stored: StoredFile | None) -> None:
+        self._stored = stored
+        self._added: dict[str, list[Rows]] = {}
+
+    def add(self, new: dict[str, Rows]) -> None:
+        for name, rows in new.items():
+            self._added.setdefault(name, []).append(rows)
+
+    def length(self, name: str) -> int:
+        return (self._stored.length(name) if self._stored else 0) + sum(map(len, self._added.get(name, ())))
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> Rows:
+        start, stop, _ = slice(start, stop).indices(self.length(name))
+        parts, before = [unknown_rows(name, 0)], 0
+        if self._stored:
+            parts, before = [self._stored.read(name, start, stop)], self._stored.length(name)
+        if stop > before:
+            self._added[name] = [joined(name, self._added[name])]
+            parts.append(self._added[name][0][max(start - before, 0) : stop - before])
+        return joined(name, parts)
+
+
+def without_journals(stored: StoredFile) -> Remains:
+    """An unfinished file on its own. Nothing says how long the program went on after it."""
+    remains, batch = Remains(stored), Batch(stored)
+    reason = "the file was not finished and its journals are not with it, so its end is missing"
+    batch.add("gaps", [{"process": -1, "probe": LOST_ROWS, "reason": reason}])
+    remains.add(batch.take())
+    return remains
+
+
+class Replay(Remains):
     def __init__(self, stored: StoredFile | None, spool: str) -> None:
         """`stored` is None when the writer died before it had made the file."""
-        self._stored, self._spool = stored, spool
+        super().__init__(stored)
+        self._spool = spool
         self._intake, self._zoomer = Intake(spool, stored), Zoomer(stored)
-        self._added: dict[str, list[Rows]] = {}
         self.live = True
         """Whether the program is still running."""
         self._writer_seen = stored.commit.nanoseconds / 1e9 if stored and stored.commit else 0.0
@@ -45,9 +81,7 @@ class Replay:
         for member in stopped:
             self._bury(member)
         self.live = intake.goes_on(clients)
-        new = self._zoomer.extended(intake.batch.take())
-        for name, rows in new.items():
-            self._added.setdefault(name, []).append(rows)
+        self.add(new := self._zoomer.extended(intake.batch.take()))
         return bool(new) or not self.live
 
     def _drain(self) -> None:
@@ -61,25 +95,14 @@ class Replay:
             last = member.tail.modified
             if member.replaced:
                 self._intake.end_by_exec(member, time=last)
-            elif last < self._writer_seen + _TOGETHER_SECONDS:
+            elif (
+                last < self._writer_seen + _TOGETHER_SECONDS and member.number not in self._intake.incomplete
+            ):
                 self._intake.end(
                     member, None, time=last, how="killed", detail="together with the writer process"
                 )
             else:
                 self._intake.end(member, None, time=last)
-
-    def length(self, name: str) -> int:
-        return (self._stored.length(name) if self._stored else 0) + sum(map(len, self._added.get(name, ())))
-
-    def read(self, name: str, start: int = 0, stop: int | None = None) -> Rows:
-        start, stop, _ = slice(start, stop).indices(self.length(name))
-        parts, before = [unknown_rows(name, 0)], 0
-        if self._stored:
-            parts, before = [self._stored.read(name, start, stop)], self._stored.length(name)
-        if stop > before:
-            self._added[name] = [joined(name, self._added[name])]
-            parts.append(self._added[name][0][max(start - before, 0) : stop - before])
-        return joined(name, parts)
 
 
 def _runs(member: Member) -> bool:
@@ -95,32 +118,57 @@ def journals_of(output: str, stored: StoredFile | None) -> str | None:
     return spool if os.access(spool, os.R_OK | os.X_OK) else None
 
 
-def recover(output: str, progress: Callable[[float], None] = lambda fraction: None) -> bool:
-    """Make a recording whose writer died a finished file. False when it was one already."""
+def is_unfinished(output: str) -> bool:
+    """Whether the name stands for a recording that is in its claim, whatever file has the name meanwhile."""
     owner = spools.read_owner(output)
-    with ExitStack() as stack:
-        stored = stack.enter_context(closing(StoredFile(output))) if os.path.exists(output) else None
+    return owner is not None and (is_recording(output, owner.recording) or not is_recording(output))
+
+
+def open_stored(output: str) -> StoredFile | None:
+    """The file that has the most of a recording. None when its writer died before it had made one."""
+    if is_unfinished(output):
+        try:
+            return StoredFile(spools.live_of(output))
+        except (OSError, BadFile):
+            if os.path.exists(spools.live_of(output)):
+                raise
+        if not is_recording(output) and journals_of(output, None):
+            return None
+    return StoredFile(output)
+
+
+def recover(output: str, progress: Callable[[float], None] = lambda fraction: None) -> str | None:
+    """Make a recording whose writer died a finished file, and return its name. None when it was one."""
+    owner, stored, finished = spools.read_owner(output), open_stored(output), None
+    try:
         recording = stored.recording if stored else owner.recording if owner else ""
         if spools.is_being_written(output, recording):
             raise BadFile("is still being recorded")
         spool = journals_of(output, stored)
         folder = spools.claim_of(output) if spool else os.path.dirname(output)
-        draft = os.path.join(folder, f".recovered-{os.getpid()}.h5")
+        draft = os.path.join(folder, f".recovered-{os.urandom(8).hex()}")
         if unfinished := stored is None or stored.commit is not None:
             repack(_remains(stored, spool), draft, recording, progress)
-    if unfinished:
-        os.replace(draft, output)
+    finally:
+        if stored:
+            stored.close()
+    if unfinished and is_recording(output, recording):
+        os.replace(draft, finished := output)
+    elif unfinished:
+        finished = publish(draft, output)
     if owner and spool:
         spools.remove(output, owner)
-    return unfinished
+    return finished
 
 
 def _remains(stored: StoredFile | None, spool: str | None) -> Readable:
     if stored:
         stored.refresh()
         stored.verify(math.inf)
-        if not spool or (stored.commit and stored.commit.last):
+        if stored.commit and stored.commit.last:
             return stored
+        if not spool:
+            return without_journals(stored)
     if not spool:
         raise BadFile("has neither rows nor journals on this machine")
     if (replay := Replay(stored, spool)).live:

@@ -122,14 +122,14 @@ def test_a_deleted_folder_stops_the_writer_and_not_the_program(tmp_path):
     assert not output.parent.exists()
 
 
-def test_a_deleted_file_comes_back_and_one_put_in_its_place_is_kept(tmp_path):
+def test_a_file_that_is_put_in_place_of_ours_keeps_the_name(tmp_path):
     with Loop(output := tmp_path / "run.h5") as loop:
         wait_until(output.exists)
         output.unlink()
         output.write_text("precious")
-        assert loop.stop() == []
-    assert (tmp_path / "run.1.h5").read_text() == "precious"
-    with open_run(output) as run:
+        assert len(loop.stop()) == 1
+    assert output.read_text() == "precious"
+    with open_run(tmp_path / "run-2.h5") as run:
         assert checked_steps(run) == loop.steps
 
 

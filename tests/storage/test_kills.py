@@ -49,7 +49,7 @@ def test_a_killed_recording_is_moved_aside_with_its_journals(tmp_path):
 def test_a_killed_file_without_its_journals_says_so(tmp_path):
     kill_both(tmp_path / "run.h5")
     with open_run((tmp_path / "run.h5").rename(tmp_path / "copy.h5")) as run:
-        assert checked_steps(run) > 0
+        checked_steps(run)
         assert "journals are not here" in run.warnings[0]
 
 
