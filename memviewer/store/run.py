@@ -14,6 +14,7 @@ from memviewer.store.restarts import Restarts
 from memviewer.store.series import Axis, Mask, Series, Window, Zoom
 from memviewer.store.tables import Rows, Tables
 from recorder.format import TABLES, Frame, Stack
+from recorder.masking import masked
 
 __all__ = ["Axis", "Process", "Run", "Series"]
 
@@ -95,7 +96,8 @@ class Run:
             if len(self._texts) > _KEPT_TEXTS:
                 self._texts = {}
             data = self.tables.read("text_bytes", ends[0], ends[-1]).tobytes()
-            text = self._texts[number] = data.decode("utf-8", "replace")
+            # Older recordings hold credentials as they were.
+            text = self._texts[number] = masked(data.decode("utf-8", "replace"))
         return text
 
     def stack(self, number: Any) -> Stack:

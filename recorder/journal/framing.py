@@ -13,6 +13,9 @@ import struct
 from typing import Any, NamedTuple
 from zlib import crc32
 
+from ..format import TABLES
+from ..masking import masked, own_credentials
+
 VERSION = 1
 
 FRAME = struct.Struct("<iiI")
@@ -55,7 +58,27 @@ def _plain(value: Any) -> Any:
 _encode = json.JSONEncoder(separators=(",", ":"), default=_plain, check_circular=False).encode
 
 
-def record(tag: int, content: Any, tail: bytes = b"") -> bytes:
+_TEXTS = {name: [c.name for c in table.columns if c.kind == "text"] for name, table in TABLES.items()}
+_CREDENTIALS = own_credentials()
+
+
+def _masked_rows(table: str, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The writer masks all texts, but a journal outlives a kill. Only this process knows its own secrets."""
+    known = own_credentials() if table == "endings" else _CREDENTIALS  # it may have loaded more since
+    columns = _TEXTS.get(table, ())
+    texts = {text for row in rows for column in columns if type(text := row.get(column)) is str}
+    safe = {text: changed for text in texts if (changed := masked(text, known)) != text}
+    if not safe:
+        return rows
+    return [{key: safe.get(v, v) if type(v) is str else v for key, v in row.items()} for row in rows]
+
+
+def record(tag: int, content: dict[str, Any], tail: bytes = b"") -> bytes:
+    if "tables" in content:
+        tables = {name: _masked_rows(name, rows) for name, rows in content["tables"].items()}
+        content = {**content, "tables": tables}
+    elif "fixed" in content:
+        content = {**content, "fixed": _masked_rows(content["table"], [content["fixed"]])[0]}
     body = TAG.pack(tag) + _encode(content).encode() + tail
     if len(body) > LARGEST_RECORD:
         raise ValueError(f"a record of {len(body):,} bytes is too large")

@@ -13,6 +13,7 @@ from typing import Any
 
 from ..follow import plain_environment
 from ..journal import spool as spools
+from ..masking import masked, own_credentials
 from ..system.files import CAN_LOCK, lock
 from ..system.lifetimes import birth
 from . import names
@@ -44,7 +45,7 @@ class Writer:
 
     def describe(self, **facts: str) -> None:
         """Add rows of `info` about the run."""
-        self._order(info=facts)
+        self._order(info={key: masked(value, own_credentials()) for key, value in facts.items()})
 
     def watch(self, pid: int) -> None:
         """Follow a process and its children from outside, whether or not they write journals."""

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 from collections.abc import Callable
 from contextlib import suppress
 
+import numpy as np
+
 from ..format.storage import LOST_ROWS
 from ..journal import spool as spools
+from ..masking import masked
 from ..system.lifetimes import is_running
 from .guarded import BadFile
 from .intake import Intake, Member
 from .names import is_recording, publish
 from .repack import repack
-from .rows import Batch, Readable, Rows, joined, unknown_rows
+from .rows import Batch, Readable, Rows, dtype, joined, unknown_rows
 from .stored import StoredFile
 from .zooming import Zoomer
 
@@ -148,7 +152,7 @@ def recover(output: str, progress: Callable[[float], None] = lambda fraction: No
         folder = spools.claim_of(output) if spool else os.path.dirname(output)
         draft = os.path.join(folder, f".recovered-{os.urandom(8).hex()}")
         if unfinished := stored is None or stored.commit is not None:
-            repack(_remains(stored, spool), draft, recording, progress)
+            repack(_Masked(_remains(stored, spool)), draft, recording, progress)
     finally:
         if stored:
             stored.close()
@@ -159,6 +163,25 @@ def recover(output: str, progress: Callable[[float], None] = lambda fraction: No
     if owner and spool:
         spools.remove(output, owner)
     return finished
+
+
+class _Masked:
+    """Tables with the credentials masked that an older version stored. Texts keep their numbers."""
+
+    def __init__(self, tables: Readable) -> None:
+        self._tables = tables
+        data, ends = tables.read("text_bytes").tobytes(), [0, *tables.read("texts")["end"].tolist()]
+        texts = [masked(data[a:b].decode("utf-8", "replace")).encode() for a, b in itertools.pairwise(ends)]
+        self._own = {
+            "text_bytes": np.frombuffer(b"".join(texts), dtype("text_bytes")),
+            "texts": np.cumsum([len(text) for text in texts], dtype="<i8").view(dtype("texts")),
+        }
+
+    def length(self, name: str) -> int:
+        return len(self._own[name]) if name in self._own else self._tables.length(name)
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> Rows:
+        return self._own[name][start:stop] if name in self._own else self._tables.read(name, start, stop)
 
 
 def _remains(stored: StoredFile | None, spool: str | None) -> Readable:

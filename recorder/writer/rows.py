@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ..format import CODES, STORED, Column
+from ..masking import masked
 
 Rows = npt.NDArray[Any]
 """A structured array with the columns of one table."""
@@ -64,7 +65,7 @@ def taken(rows: Rows, which: npt.NDArray[Any]) -> Rows:
 
 
 class Batch:
-    """Rows on their way into tables. Each text and each stack gets one number."""
+    """Rows on their way into tables. Each text and each stack gets one number. Credentials are masked."""
 
     def __init__(self, before: Readable | None = None) -> None:
         self.parts: dict[str, list[Rows]] = {}
@@ -92,7 +93,7 @@ class Batch:
     def text(self, text: str) -> int:
         number = self._texts.get(text)
         if number is None:
-            self._new_texts.append(text[:LONGEST_TEXT].encode("utf-8", "replace"))
+            self._new_texts.append(masked(text[:LONGEST_TEXT]).encode("utf-8", "replace"))
             number = self._texts[text] = self._text_count
             self._text_count += 1
         return number

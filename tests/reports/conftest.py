@@ -39,7 +39,9 @@ FIXED = LEAKY.replace(
 @pytest.fixture(scope="session")
 def leaky(tmp_path_factory):
     folder = tmp_path_factory.mktemp("leaky") / "home" / "alice" / "secret project"
-    return record(folder, LEAKY, "--token=hunter2", env={"WANDB_API_KEY": "key-4f9c1e77", "LOCAL_RANK": "0"})
+    return record(
+        folder, LEAKY, "--data=patient-list-7", env={"WANDB_API_KEY": "key-4f9c1e77", "LOCAL_RANK": "0"}
+    )
 
 
 @pytest.fixture(scope="session")

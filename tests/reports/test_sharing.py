@@ -13,7 +13,7 @@ from memviewer.store.run import Run
 from recorder.format import TABLES, Frame
 from tests.reports.conftest import SECRET_VALUE
 
-PRIVATE = ("alice", "secret project", "hunter2", "confidential", "img src")
+PRIVATE = ("alice", "secret project", "patient-list-7", "confidential", "img src")
 
 
 def rows_of(path):

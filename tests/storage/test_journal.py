@@ -1,3 +1,4 @@
+import json
 import math
 import os
 import signal
@@ -167,7 +168,8 @@ _JSON = st.recursive(
 @given(st.sampled_from([1, 2, 3, 16, 99]), _JSON, st.binary(max_size=9))
 def test_nonsense_with_a_good_checksum_costs_no_other_row(segment, tag, content, tail):
     path, whole = segment
-    assert read_steps(path, whole + framing.record(tag, content, tail))[0] == 20
+    record = framing.framed(framing.TAG.pack(tag) + json.dumps(content).encode() + tail)
+    assert read_steps(path, whole + record)[0] == 20
 
 
 def test_a_journal_of_a_newer_version_is_marked_and_not_guessed_at(segment):
