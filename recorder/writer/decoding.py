@@ -43,6 +43,8 @@ class Decoder:
             together = _number(tag) >= framing.FIRST_LAYOUT
             for places in [by_tag[tag]] if together else [[place] for place in by_tag[tag]]:
                 try:
+                    if _number(tag) == framing.HEADER and places != [0]:
+                        raise ValueError  # only a segment's first record may say how to read the rest
                     for name, rows in self._rows(tag, [bodies[place] for place in places]).items():
                         pieces.setdefault(name, []).append((np.broadcast_to(places, len(rows)), rows))
                 except _MALFORMED:

@@ -23,6 +23,7 @@ from recorder.writer.rows import conformed, joined
 
 _PATIENCE_SECONDS = 60.0
 _RETRY_SECONDS = (1.0, 30.0)
+_MOST_COLUMNS = 1000
 _FORMATS = {np.dtype("<" + code).str for code in CODES.values()}
 
 
@@ -31,8 +32,10 @@ def open_remote(host: str, path: str, progress: Progress, remote_command: str | 
     try:
         with link.checked():
             for about in link.connect(math.inf, lambda: progress(None, f"Connecting to {host}")):
+                if about["kind"] not in ("recording", "snapshot"):
+                    raise ValueError
                 tables = RemoteTables(link, about["identity"])
-                run = Run(tables, f"{host}:{about['name']}", str(about["kind"]))
+                run = Run(tables, f"{host}:{about['name']}", about["kind"])
                 run.identity, run.warnings = str(about["identity"]), tables.warnings
                 runs.append(run)
     except BaseException:
@@ -69,7 +72,11 @@ class Link:
                 f"memviewer on {self.host} is too different from this one: upgrade the older"
             )
         for name, columns in hello["columns"].items():
-            if name in STORED and columns and {kind for _, kind in columns} <= _FORMATS:
+            if (
+                name in STORED
+                and 0 < len(columns) <= _MOST_COLUMNS
+                and {kind for _, kind in columns} <= _FORMATS
+            ):
                 self.dtypes[name] = np.dtype([(column, kind) for column, kind in columns])
         found: list[Message] = self._accepted(connection.ask({"open": self._path}, seconds, waiting))[0][
             "runs"
