@@ -50,7 +50,8 @@ FINDING = (
     "bytes_per_second since_step estimated bytes_left steps_left"
 )
 REPORT = {
-    "": "schema verdict steps ended findings processes peaks devices ooms gaps warnings",
+    "": "schema verdict steps ended died_of_memory complete findings processes peaks devices ooms gaps "
+    "warnings",
     "findings": f"{FINDING} pid rank figures ignored_by source",
     "findings.sites": "file line function role source",
     "findings.figures": "label bytes",

@@ -5,6 +5,8 @@ import h5py
 import pytest
 
 from memviewer.store import open_run
+from memviewer.store.recording import recover
+from recorder.journal import spool
 from tests.support.cli import execute, memviewer, refusal, report, wait_until
 from tests.support.journals import MOMENTS, VICTIMS, Loop, checked_steps, kill_at_random, signal_writer
 
@@ -19,6 +21,8 @@ def kill_both(output):
         wait_until(output.exists)
         loop.advance(500)
         signal_writer(output, signal.SIGKILL)
+    # A dying process may close its pipes before it lets go of its lock.
+    wait_until(lambda: not spool.writer_is_alive(spool.claim_of(str(output))))
     return loop.steps
 
 
@@ -62,3 +66,13 @@ def test_a_live_recording_is_not_recovered(tmp_path):
         loop.stop()
     with open_run(output) as run:
         assert checked_steps(run) == loop.steps
+
+
+def test_a_killed_recording_of_the_first_release_opens_and_is_recovered(tmp_path):
+    steps = kill_both(output := tmp_path / "run.h5")
+    (tmp_path / "run.h5.journal" / "live").rename(output)  # where that release kept it
+    for _ in ("as it was left", "recovered"):
+        with open_run(output) as run:
+            assert checked_steps(run) >= steps and not len(run.table("gaps"))
+        recover(str(output))
+    assert [path.name for path in tmp_path.iterdir()] == ["run.h5"]
