@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import os
-import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import product
 from typing import NamedTuple
 
 import psutil
 
+from ..format import UNKNOWN
 from .cgroups import group_folders, read_text
-from .lifetimes import stat_fields
-
-_LINUX = sys.platform == "linux"
-_USER_TIME, _SYSTEM_TIME, _THREADS = 11, 12, 17
 
 
 def _numbers(path: str) -> dict[str, int]:
@@ -25,47 +21,33 @@ def _numbers(path: str) -> dict[str, int]:
 
 def usage(pid: int) -> dict[str, float]:
     """Columns of `watch` that are cheap to read; none when the process is gone."""
-    if not _LINUX:
-        with suppress(psutil.Error):
-            process = psutil.Process(pid)
-            seconds = sum(process.cpu_times()[:2])
-            return {
-                "rss": process.memory_info().rss,
-                "cpu_seconds": seconds,
-                "threads": process.num_threads(),
-            }
+    try:
+        process = psutil.Process(pid)
+        with process.oneshot():
+            memory, seconds = process.memory_info(), sum(process.cpu_times()[:2])
+            row = {"rss": memory.rss, "cpu_seconds": seconds, "threads": process.num_threads()}
+    except psutil.Error:
         return {}
-    fields, pages = stat_fields(pid), read_text(f"/proc/{pid}/statm").split()
-    if not fields or not pages or pages[0] == "0":
-        return {}
-    row = {
-        "rss": int(pages[1]) * os.sysconf("SC_PAGE_SIZE"),
-        "cpu_seconds": (int(fields[_USER_TIME]) + int(fields[_SYSTEM_TIME])) / os.sysconf("SC_CLK_TCK"),
-        "threads": int(fields[_THREADS]),
-    }
-    if waits := read_text(f"/proc/{pid}/schedstat").split():
+    if waits := read_text(f"/proc/{pid}/schedstat").split():  # psutil has no time spent waiting for a core
         row["wait_seconds"] = int(waits[1]) / 1e9
-    return row
+    return row if memory.vms else {}
 
 
 def private_usage(pid: int) -> dict[str, float]:
     """Columns of `watch` for which the kernel walks the page tables: milliseconds per GiB."""
-    sizes = _numbers(f"/proc/{pid}/smaps_rollup")
-    if "Private_Dirty" not in sizes:
-        return {}
-    private = sizes["Private_Clean"] + sizes["Private_Dirty"]
-    return {"private_bytes": private * 1024, "swap_bytes": sizes.get("Swap", 0) * 1024}
+    with suppress(psutil.Error):
+        if (memory := psutil.Process(pid).memory_full_info()).vms:
+            return {"private_bytes": memory.uss, "swap_bytes": getattr(memory, "swap", UNKNOWN)}
+    return {}
 
 
-def children(pid: int) -> list[int]:
-    with suppress(OSError, psutil.Error):
-        if os.path.exists(f"/proc/{pid}/task/{pid}/children"):
-            threads = os.listdir(f"/proc/{pid}/task")
-            return [
-                int(child) for t in threads for child in read_text(f"/proc/{pid}/task/{t}/children").split()
-            ]
-        return [child.pid for child in psutil.Process(pid).children()]
-    return []
+def descendants(pids: Iterable[int]) -> list[int]:
+    """Give ancestors first: each search reads the whole table of processes."""
+    found: list[int] = []
+    for pid in pids:
+        with suppress(psutil.Error):
+            found += [] if pid in found else [one.pid for one in psutil.Process(pid).children(recursive=True)]
+    return found
 
 
 def parent_and_name(pid: int) -> tuple[int | None, str]:

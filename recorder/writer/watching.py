@@ -118,10 +118,9 @@ class Watcher:
         return [watched for watched in self._watched.values() if watched.ended is None]
 
     def _adopt_children(self) -> None:
-        for watched in self._running():
-            for pid in outside.children(watched.member.pid) if watched.member.with_children else ():
-                if is_running(pid, 0):
-                    self.follow(pid, birth(pid), "child")
+        for pid in outside.descendants(w.member.pid for w in self._running() if w.member.with_children):
+            if is_running(pid, 0):
+                self.follow(pid, birth(pid), "child")
 
     def _read_private(self) -> None:
         self._private = {w.member.number: outside.private_usage(w.member.pid) for w in self._running()}
