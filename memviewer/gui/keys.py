@@ -1,21 +1,16 @@
-"""Every command of the window with its keys, as menus and as the list that `?` shows."""
+"""The commands that move through a run, with their keys, and the list of keys that `?` shows."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from PySide6.QtGui import QAction, QActionGroup, QKeySequence
 from PySide6.QtWidgets import QApplication, QDialog, QGridLayout, QInputDialog, QLineEdit, QWidget
 
 from memviewer.errors import MemviewerError
 from memviewer.gui.model.text import parse_place
 from memviewer.gui.widgets.controls import label
-from memviewer.gui.workspace import PANELS, Workspace
-
-if TYPE_CHECKING:
-    from memviewer.gui.window import Window
+from memviewer.gui.workspace import Workspace
 
 
 class Command(NamedTuple):
@@ -95,47 +90,7 @@ _BESIDES = (
 )
 
 
-def install(window: Window) -> list[QAction]:
-    """Returns the actions that need an open run."""
-    bar = window.menuBar()
-    file, go, view, about = (bar.addMenu(name) for name in ("&File", "&Go", "&View", "&Help"))
-
-    def add(menu: QWidget, text: str, keys: tuple[str, ...], do: Callable[[], object]) -> QAction:
-        action = QAction(text, window)
-        action.setShortcuts([QKeySequence(key) for key in keys])
-        action.triggered.connect(lambda: do())
-        menu.addAction(action)
-        return action
-
-    def in_workspace(do: Callable[[Workspace], object]) -> None:
-        if window.workspace is not None:
-            do(window.workspace)
-
-    add(file, "Open…", ("Ctrl+O",), window.browse)
-    needy = [
-        add(file, "Compare with an earlier run…", (), window.browse_to_compare),
-        add(file, "Export as PNG…", ("Ctrl+E",), window.browse_to_export),
-        add(file, "Close the run", ("Ctrl+W",), window.show_welcome),
-    ]
-    add(file, "Quit", ("Ctrl+Q",), window.close)
-    needy += [
-        add(go, command.text, command.keys, partial(in_workspace, command.do)) for command in NAVIGATION
-    ]
-    for number, (name, (title, _, _)) in enumerate(PANELS.items(), 1):
-        choose = partial(Workspace.show_panel, name=name)
-        needy.append(add(view, title, (str(number % 10),), partial(in_workspace, choose)))
-    view.addSeparator()
-    themes = QActionGroup(window)
-    for name in ("system", "light", "dark"):
-        action = add(view, f"{name.capitalize()} theme", (), partial(window.use_theme, name))
-        action.setCheckable(True)
-        action.setChecked(name == window.preferences.theme)
-        themes.addAction(action)
-    add(about, "Keys", ("?", "Shift+?", "F1"), lambda: _list_keys(window))
-    return needy
-
-
-def _list_keys(window: QWidget) -> None:
+def list_keys(window: QWidget) -> None:
     dialog = QDialog(window)
     dialog.setWindowTitle("Keys")
     grid = QGridLayout(dialog)

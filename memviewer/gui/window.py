@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from PySide6.QtCore import QSize
-from PySide6.QtGui import QCloseEvent, QDragEnterEvent, QDropEvent, QGuiApplication
-from PySide6.QtWidgets import QFileDialog, QMainWindow, QStackedWidget
+from PySide6.QtGui import (
+    QAction,
+    QActionGroup,
+    QCloseEvent,
+    QDragEnterEvent,
+    QDropEvent,
+    QGuiApplication,
+    QKeySequence,
+)
+from PySide6.QtWidgets import QFileDialog, QMainWindow, QStackedWidget, QWidget
 
-from memviewer.gui import menus, theme
+from memviewer.gui import theme
 from memviewer.gui.jobs import Jobs
+from memviewer.gui.keys import NAVIGATION, list_keys
 from memviewer.gui.model.demo import record_demo
 from memviewer.gui.model.opening import Request, open_subjects
 from memviewer.gui.model.subject import Subject
@@ -18,7 +28,7 @@ from memviewer.gui.preferences import Preferences
 from memviewer.gui.session import Session
 from memviewer.gui.welcome import Loading, Welcome, icon
 from memviewer.gui.widgets.controls import Notice
-from memviewer.gui.workspace import Workspace
+from memviewer.gui.workspace import PANELS, Workspace
 
 SIZE = QSize(1440, 900)
 _FILES = "Recordings and snapshots (*.h5 *.pickle *.pkl *.json *.gz *.html);;All files (*)"
@@ -37,7 +47,7 @@ class Window(QMainWindow):
         self._pages.addWidget(self.welcome)
         self._pages.addWidget(self.loading)
         self._dark: bool | None = None
-        self._run_actions = menus.install(self)
+        self._run_actions = self._add_menus()
         self.setCentralWidget(self._pages)
         self.setWindowIcon(icon())
         self.setAcceptDrops(True)
@@ -178,3 +188,42 @@ class Window(QMainWindow):
         self.jobs.join()
         self.notice.dismiss()
         self._drop_workspace()
+
+    def _add_menus(self) -> list[QAction]:
+        """Build the menu bar, and return the actions that need an open run."""
+        bar = self.menuBar()
+        file, go, view, about = (bar.addMenu(name) for name in ("&File", "&Go", "&View", "&Help"))
+
+        def add(menu: QWidget, text: str, keys: tuple[str, ...], do: Callable[[], object]) -> QAction:
+            action = QAction(text, self)
+            action.setShortcuts([QKeySequence(key) for key in keys])
+            action.triggered.connect(lambda: do())
+            menu.addAction(action)
+            return action
+
+        def in_workspace(do: Callable[[Workspace], object]) -> None:
+            if self.workspace is not None:
+                do(self.workspace)
+
+        add(file, "Open…", ("Ctrl+O",), self.browse)
+        needy = [
+            add(file, "Compare with an earlier run…", (), self.browse_to_compare),
+            add(file, "Export as PNG…", ("Ctrl+E",), self.browse_to_export),
+            add(file, "Close the run", ("Ctrl+W",), self.show_welcome),
+        ]
+        add(file, "Quit", ("Ctrl+Q",), self.close)
+        needy += [
+            add(go, command.text, command.keys, partial(in_workspace, command.do)) for command in NAVIGATION
+        ]
+        for number, (name, (title, _, _)) in enumerate(PANELS.items(), 1):
+            choose = partial(Workspace.show_panel, name=name)
+            needy.append(add(view, title, (str(number % 10),), partial(in_workspace, choose)))
+        view.addSeparator()
+        themes = QActionGroup(self)
+        for name in ("system", "light", "dark"):
+            action = add(view, f"{name.capitalize()} theme", (), partial(self.use_theme, name))
+            action.setCheckable(True)
+            action.setChecked(name == self.preferences.theme)
+            themes.addAction(action)
+        add(about, "Keys", ("?", "Shift+?", "F1"), lambda: list_keys(self))
+        return needy
