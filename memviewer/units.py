@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 
 from memviewer.errors import MemviewerError
@@ -33,6 +34,17 @@ def parse_bytes(text: str) -> int:
     number, prefix, rest = (part.lower() for part in match.groups(""))
     power = "kmgt".index(prefix) + 1 if prefix else 0
     return round(float(number) * int((1000 if rest == "b" else 1024) ** power))
+
+
+def byte_power(size: float) -> int:
+    """The index in `BYTE_UNITS` of the largest unit that `size` reaches."""
+    return min(int(math.log(max(size, 1), 1024)), len(BYTE_UNITS) - 1)
+
+
+def tick_spacing(least: float, unit: float = 1) -> float:
+    """The smallest round distance between an axis's ticks that is at least `least`, counted in `unit`."""
+    decade = unit * 10.0 ** math.floor(math.log10(least / unit))
+    return next(factor * decade for factor in (1, 2, 5, 10, 20) if factor * decade >= least)
 
 
 def format_seconds(seconds: float) -> str:

@@ -12,6 +12,7 @@ import numpy.typing as npt
 
 from memviewer.palette import NAMES, colour
 from memviewer.plain_text import printable
+from memviewer.units import byte_power, tick_spacing
 
 _WIDTH, _HEIGHT = 520, 220
 _LEFT, _RIGHT, _TOP, _BOTTOM = 72, 20, 10, 38
@@ -99,7 +100,5 @@ def _figure(chart: Chart, x_end: float) -> str:
 def _ticks(top: float, base: int) -> list[float]:
     """Round numbers from 0 to `top` or just beyond."""
     rough = (top or 4) / 4
-    unit = float(base ** math.floor(math.log(rough, base)))
-    steps = unit * np.array([1, 2, 5, 10, 20, 50, 100, 200, 500, base])
-    step = float(steps[min(np.searchsorted(steps, rough), len(steps) - 1)])
+    step = tick_spacing(rough, 1024 ** byte_power(top) if base == 1024 else 1)
     return [step * count for count in range(math.ceil(4 * rough / step) + 1)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from memviewer.gui.model.text import clock, quantity
-from memviewer.units import BYTE_UNITS
+from memviewer.units import BYTE_UNITS, byte_power, tick_spacing
 
 _CLOCK_STEPS = (15, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 43200, 86400, 604800)
 
@@ -15,9 +15,9 @@ def ticks(low: float, high: float, most: float, unit: str) -> list[tuple[float, 
     if not (high > low and math.isfinite(high - low)):
         return []
     least = (high - low) / max(most, 1)
-    power = min(int(math.log(max(abs(high), abs(low), 1), 1024)), 6) if unit == "bytes" else 0
+    power = byte_power(max(abs(high), abs(low))) if unit == "bytes" else 0
     scale = 1024**power
-    step = _round_up(least / scale) * scale
+    step = tick_spacing(least, scale)
     if unit == "time" and 10 < least <= _CLOCK_STEPS[-1]:
         step = next(step for step in _CLOCK_STEPS if step >= least)
     elif unit in ("step", "event", "count", "bytes"):
@@ -29,8 +29,3 @@ def ticks(low: float, high: float, most: float, unit: str) -> list[tuple[float, 
     if unit == "time":
         return [(value, clock(value, step)) for value in values]
     return [(value, quantity(value, "count" if unit in ("step", "event") else unit)) for value in values]
-
-
-def _round_up(least: float) -> float:
-    decade = 10.0 ** math.floor(math.log10(least))
-    return next(factor * decade for factor in (1, 2, 5, 10, 20) if factor * decade >= least)
