@@ -82,6 +82,7 @@ class Visit:
         if is_running(self._process.pid, self._born):
             writer.describe(**{DETACHED: "yes"})
         writer.finish()
+        self.output = writer.output  # the process may have taken the name for a file of its own
 
     def open_window(self) -> None:
         """In a process of its own, so that nothing that befalls Qt keeps the target from being left."""

@@ -24,7 +24,7 @@ NOBODY = 65534
 
 
 def followed(path):
-    wait_until(path.exists)
+    wait_until(path.with_name(f"{path.name}.journal").exists)
     run = open_run(path)
     wait_until(lambda: (run.refresh(), run.processes())[1])
     return run

@@ -49,7 +49,7 @@ def test_a_leak_shows_while_it_runs_and_sample_now_and_a_kill_are_heard(start, t
     command = [*MEMVIEWER, "run", write_script(tmp_path, UNTIL_TOLD).name]
     with subprocess.Popen(command, cwd=tmp_path, env=environment(), stderr=subprocess.DEVNULL):
         try:
-            wait_until((tmp_path / "run.h5").exists)
+            wait_until((tmp_path / "run.h5.journal").exists)
             user = start(tmp_path / "run.h5")
             user.wait(lambda: "global kept" in user.details and user.space.header.sample.isEnabled())
             assert user.view.following

@@ -131,7 +131,7 @@ def kill_at_random(folder, seed, moment, victim):
         loop.advance(1)
         (writer,) = wait_until(lambda: writers_of(output))
         if moment in ("creation", "repack"):
-            draft = claim / ("live.h5" if moment == "creation" else "finished.h5")
+            draft = claim / ("live.new" if moment == "creation" else "finished")
             while not (draft.exists() or (output.exists() if moment == "creation" else not claim.exists())):
                 time.sleep(0.0005)
         elif moment == "running":
@@ -142,10 +142,13 @@ def kill_at_random(folder, seed, moment, victim):
         if victim != "trainer":
             with suppress(psutil.NoSuchProcess):
                 writer.send_signal(signal.SIGKILL)
-        state = "finished" if not claim.exists() else "live file" if output.exists() else "no file yet"
-        state = "half repacked" if (claim / "finished.h5").exists() else state
+        state = (
+            "finished" if not claim.exists() else "live file" if (claim / "live").exists() else "no file yet"
+        )
+        state = "half repacked" if (claim / "finished").exists() else state
         if victim == "writer":
             loop.stop()
+    wait_until(lambda: not spool.writer_is_alive(str(claim)))  # a dying process may close its pipes first
     with open_run(output) as run:
         assert checked_steps(run) - loop.steps in (0, 1)
         assert not run.live

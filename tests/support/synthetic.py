@@ -5,7 +5,6 @@ import tempfile
 
 import numpy as np
 
-from recorder.journal.spool import claim_of
 from recorder.writer.live import LiveFile
 from recorder.writer.repack import repack
 from recorder.writer.rows import Batch, unknown_rows
@@ -25,9 +24,7 @@ class Synthetic:
     def __init__(self, path, finished=True):
         self.path, self.finished = os.fspath(path), finished
         self.batch, self._zoomer = Batch(), Zoomer()
-        os.mkdir(claim_of(self.path))
         self._file = LiveFile(self.path, os.urandom(8).hex())
-        os.rmdir(claim_of(self.path))
 
     def commit(self):
         self._file.commit(self._zoomer.extended(self.batch.take()))
