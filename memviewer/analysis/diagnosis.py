@@ -48,9 +48,11 @@ def _merged(by_process: dict[Process, list[Finding]]) -> list[Finding]:
 
 def _importance(finding: Finding) -> tuple[int, bool, bool, float]:
     pace = finding.bytes_per_second or finding.bytes_per_step or 0.0
+    # Of several failures, the last is the one that ended the run.
+    size = finding.time if finding.kind == "oom" and finding.device != "cpu" else finding.bytes
     return (
         SEVERITIES.index(finding.severity),
         finding.kind != "oom",
         finding.severity == "note" and bool(finding.figures),
-        -(pace if finding.severity == "leak" else finding.bytes or 0),
+        -(pace if finding.severity == "leak" else size or 0),
     )

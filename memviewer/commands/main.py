@@ -22,7 +22,7 @@ COMMANDS = {
     "report": "print the findings",
     "compare": "show what changed between two runs",
     "export": "write a run in another format",
-    "explain": "explain a CUDA out-of-memory message",
+    "explain": "explain an out-of-memory message",
     "recover": "finish the recording of a run that was killed",
     "demo": "train a small leaking agent and open the result",
     "serve": "send a recording over standard output (`open host:path` runs this through ssh)",

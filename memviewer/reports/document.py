@@ -107,7 +107,7 @@ def _devices(part: Part) -> Iterator[dict[str, Any]]:
             "ledger": one.ledger.parts,
             "what_if": what_if
             and {
-                **_fields(what_if, "recorded_peak_bytes replayed_peak_bytes"),
+                **_fields(what_if, "steps recorded_peak_bytes replayed_peak_bytes"),
                 "estimates": [_fields(e, "setting peak_reserved_bytes fits") for e in what_if.estimates],
             },
         }
@@ -118,6 +118,7 @@ def _oom(part: Part, oom: cuda.PostMortem) -> dict[str, Any]:
         **_owner(part, oom.process),
         **_fields(oom, "device step requested_bytes request_exact largest_usable_block_bytes"),
         **_fields(oom, "allocated_bytes reserved_bytes free_bytes cause summary fix"),
+        "holders": [{"holder": path, "bytes": size} for path, size in oom.holders],
     }
 
 

@@ -62,6 +62,8 @@ def heading(part: Part) -> str:
         facts.append(memory_ending(part.died_of_memory))
     elif was_left_running(part.run):
         facts.append("left running")
+    elif part.ended == "exit" and (failed := [f.title for f in part.findings if f.kind == "exit"]):
+        facts.append(failed[0])
     elif part.complete or part.ended != "exit":
         facts.append(_ENDINGS[part.ended])
     return f"{part.run.name}: {', '.join(facts)}{'' if part.complete else '; the recording is incomplete'}"

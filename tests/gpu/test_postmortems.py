@@ -73,6 +73,8 @@ def test_a_total_of_validation_losses_is_named_and_its_fix_works(validation, tmp
     assert validation.report["ooms"][-1]["cause"] == "retained-graph"
     assert finding["holder"] == "global scores['total']"
     assert figures(finding)["held by global scores['total']"] == pytest.approx(kept, rel=0.01)
+    assert validation.report["ooms"][-1]["holders"][0]["holder"] == finding["holder"]
+    assert validation.report["verdict"] != "no-leak"
     assert "torch.no_grad()" in finding["fix"] and "smaller batch" not in finding["fix"]
     run_on_gpu(tmp_path, VALIDATION.replace("try:", "try:\n    torch.set_grad_enabled(False)"))
 
@@ -144,7 +146,7 @@ RETRY = program("""
 def test_a_retry_inside_except_is_blamed_on_the_traceback(tmp_path):
     recording = record_on_gpu(tmp_path, RETRY, code=1)
     assert [oom["cause"] for oom in recording.report["ooms"]] == ["activations", "traceback"]
-    fatal, caught = sorted(failures(recording), key=lambda finding: not finding["holder"])
+    fatal, caught = failures(recording)
     assert fatal["holder"].endswith("__traceback__") and "caught" not in fatal["summary"]
     assert "caught" in caught["summary"]
     # This failure is in a traced step, so its line is known.

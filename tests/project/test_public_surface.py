@@ -60,10 +60,10 @@ REPORT = {
     "devices": "source pid rank name model capacity_bytes reserved_bytes allocated_bytes segments "
     "largest_free_block_bytes pinned_host_bytes ledger what_if",
     "devices.ledger": "requested rounding cached stranded private outside others unsplit free",
-    "devices.what_if": "recorded_peak_bytes replayed_peak_bytes estimates",
+    "devices.what_if": "steps recorded_peak_bytes replayed_peak_bytes estimates",
     "devices.what_if.estimates": "setting peak_reserved_bytes fits",
     "ooms": "source pid rank device step requested_bytes request_exact largest_usable_block_bytes "
-    "allocated_bytes reserved_bytes free_bytes cause summary fix",
+    "allocated_bytes reserved_bytes free_bytes cause summary fix holders",
     "gaps": "source probe step reason",
     "warnings": "source text",
 }

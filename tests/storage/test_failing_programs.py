@@ -37,6 +37,7 @@ def test_an_exit_code_is_reported(tmp_path, text, code):
     recording = record(tmp_path, text, code=code)
     assert [finding["kind"] for finding in recording.findings] == ["exit"] * bool(code)
     assert (f"exited with code {code}" in recording.done.stderr) == bool(code)
+    assert ("ran to its end" in recording.done.stderr) != bool(code)
 
 
 def test_a_missing_module_is_reported(tmp_path):
