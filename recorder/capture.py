@@ -2,33 +2,45 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import os
-import threading
-import time
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from . import identity
+from .collection import uncounted
 from .format import TABLES, Stack
+from .interruptions import ignoring, release_frames, reraise_if_interruption
 from .journal import Journal
 from .options import Options
 from .probe import Loop, P, Probe, Row, Sample
 from .schedule import Schedule
 from .sources import SourceLines
-from .stillness import no_collection, no_switch, resume_collection
+from .stillness import is_profiling, undisturbed, unnoticed
 from .system.memory import heap_in_use
+from .turns import Turn
+from .unpatched import os, time
+
+LAST_CHANCE = 1.0
+"""Seconds to wait for the turn where work cannot be put off: at a failed allocation, and at the end."""
+_MOST_LATE = 10_000
+_AUTOMATIC = ("step", "backward", "timer", "exit")
 
 
 def warn(message: str) -> None:
     # Not through `warnings` or `sys.stderr`, which the program may have made into errors or captured.
-    with contextlib.suppress(OSError):
-        os.write(2, f"memviewer: {message}\n".encode(errors="replace"))
+    with ignoring(OSError):
+        # A file that the program opened after closing its stderr has that number, but is not inheritable.
+        if os.get_inheritable(2):
+            os.write(2, f"memviewer: {message}\n".encode(errors="replace"))
 
 
 class Capture:
-    """The `Host` of the probes. It installs no hook of its own."""
+    """The `Host` of the probes. It installs no hook of its own.
+
+    Probes run on the thread that has the turn. A thread that does not get it leaves its work for the next
+    one that does.
+    """
 
     def __init__(self, options: Options, start: str = "exec", allowance: float = 2.0) -> None:
         self.options = options
@@ -44,7 +56,14 @@ class Capture:
         self.loop = Loop()
         self.forked = start == "fork"
         self.closed = False
-        self._lock = threading.RLock()
+        self._turn = Turn()
+        self._brief_until = 0.0
+        """Set while our own thread has the turn and is about to give it back: until when to let it."""
+        self._late: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque(maxlen=_MOST_LATE)
+        self._wanted: deque[tuple[str, str]] = deque(maxlen=_MOST_LATE)
+        """The trigger and label of deep samples that could not be taken where they were asked for."""
+        self._profiled_at: int | None = None
+        """The step since which the program's profiler has kept us from taking deep samples."""
         self._sampling = False
         self._samples = 0
         self._paused_seconds = 0.0
@@ -79,16 +98,15 @@ class Capture:
             record[name] = [{**shared, **row} for row in rows]
             if "stack" in columns:
                 stacks.update(row.get("stack") or () for row in rows)
-        if sources := list(self._sources.new_rows(stacks)):
-            record["sources"] = [*record.get("sources", ()), *sources]
+        if stacks:
+            self._sources.write_new(stacks, self._journal.write)
         self._journal.write(record)
 
     def packer(self, table: str, columns: Sequence[str], **fixed: Any) -> Callable[..., None]:
         return self._journal.packer(table, columns, **fixed)
 
     def bulk(self, table: str, columns: Sequence[str], data: bytes, **more: Any) -> None:
-        if sources := list(self._sources.new_rows(more.get("stacks", ()))):
-            self._journal.write({"sources": sources})
+        self._sources.write_new(more.get("stacks", ()), self._journal.write)
         self._journal.bulk(table, columns, data, **more)
 
     def gap(self, probe: str, reason: str) -> None:
@@ -102,10 +120,13 @@ class Capture:
             try:
                 self.probes = [*self.probes, kind(self)]
             except Exception as error:
+                reraise_if_interruption(error)
                 self.failed(kind.name, error)
         self._stepping = self.probes
 
     def failed(self, name: str, error: Exception) -> None:
+        if self.closed:
+            return  # Its probes were closed under this thread's feet.
         reason = f"{type(error).__name__}: {error}"
         warn(f"the {name} probe is switched off, and the run goes on ({reason})")
         self.gap(name, reason)
@@ -121,29 +142,57 @@ class Capture:
         return answer
 
     def _drop(self, probe: Probe, error: Exception) -> None:
+        reraise_if_interruption(error)
         self.probes = self._stepping = [other for other in self.probes if other is not probe]
         self.failed(probe.name, error)
-        with contextlib.suppress(Exception):
+        with ignoring(Exception):
             probe.close()
 
     def notice_growth(self, device: str) -> None:
         self.each_probe("on_growth", device)
 
+    def in_turn(self, work: Callable[..., None], *args: Any, wait: float = 0.0) -> bool:
+        """Do the work now, after any that was left. False if the turn was not to be had."""
+        if self._brief_until:
+            wait = max(wait, self._brief_until - time.monotonic())
+        return self._turn.take(unnoticed, self._catch_up, work, args, wait=wait)
+
+    def _catch_up(self, work: Callable[..., None], args: tuple[Any, ...]) -> None:
+        while self._late:
+            late, its_args = self._late.popleft()
+            late(*its_args)
+        work(*args)
+
     def sample(
         self, trigger: str, label: str = "", losses: Sequence[Any] = (), error: BaseException | None = None
     ) -> None:
-        with self._lock:
-            if self._sampling or self.closed:
+        if not self._turn.is_mine():
+            wait = LAST_CHANCE if trigger == "oom" else 0.0
+            possible = self.in_turn(self._take_sample, trigger, label, losses, error, wait=wait)
+        elif possible := not self._sampling:
+            self._take_sample(trigger, label, losses, error)
+        if not possible and trigger == "manual":
+            self._wanted.append((trigger, label))
+
+    def _take_sample(
+        self, trigger: str, label: str = "", losses: Sequence[Any] = (), error: BaseException | None = None
+    ) -> None:
+        if self._sampling or self.closed:
+            return
+        if trigger in _AUTOMATIC:
+            if is_profiling():
+                self._profiled_at = self.step if self._profiled_at is None else self._profiled_at
                 return
-            self._sampling = self.loop.stop_backward = True
-            try:
-                # A collection would also free the cycles that we look for.
-                with no_collection(), no_switch():
-                    self._sample(trigger, label, losses, error)
-            except Exception as failure:
-                self.gap("sample", f"{type(failure).__name__}: {failure}")
-            finally:
-                self._sampling = False
+            self._profiled_at = None
+        try:
+            self._sampling = True
+            undisturbed(uncounted, self._sample, trigger, label, losses, error)
+        except BaseException as failure:
+            release_frames(failure)
+            reraise_if_interruption(failure)
+            self.gap("sample", f"{type(failure).__name__}: {failure}")
+        finally:
+            self._sampling = False
 
     def _sample(self, trigger: str, label: str, losses: Sequence[Any], error: BaseException | None) -> None:
         now, began, heap = time.time(), time.thread_time(), heap_in_use()
@@ -156,6 +205,7 @@ class Capture:
         self.each_probe("on_sample", sample)
         sample.summary["seconds"] = time.thread_time() - began
         self._write(sample.tables, sample=sample.number, step=sample.step, time=now)
+        sample.receipt.written = True
         follow_up = sample.follow_up
         del sample
         if heap is not None:
@@ -167,23 +217,41 @@ class Capture:
     def forget(self) -> None:
         """In a forked child: let go of what is the parent's."""
         self.closed = True
-        self._lock = threading.RLock()
-        resume_collection()
         self._journal.forget()
-        for probe in self.probes:
-            with contextlib.suppress(Exception):
+        probes, self.probes, self._stepping = self.probes, [], []
+        for probe in probes:
+            with ignoring(Exception):
                 probe.forget()
-        self.probes = self._stepping = []
 
     def close(self, ending: Row | None = None) -> None:
-        with self._lock:
-            if self.closed:
-                return
+        # Whoever keeps the turn that long is stopped in a signal handler, which may be our own caller.
+        if not self.in_turn(self._close, ending, wait=LAST_CHANCE):
+            self._catch_up(self._close, (ending,))
+
+    def _close(self, ending: Row | None) -> None:
+        if self.closed:
+            return
+        try:
             self._identify()
-            self.probes = self.probes[::-1]
-            self.each_probe("close")
-            self.probes = self._stepping = []
-            self.closed = True
-            if ending is not None:
-                self.write("endings", ending)
-            self._journal.close()
+            if self._profiled_at is not None and self._profiled_at <= self.step // 2:
+                self.gap("holders", f"no deep samples after step {self._profiled_at}: a profiler was running")
+        finally:
+            try:
+                self._close_probes()
+            finally:
+                self.closed = True
+                if ending is not None:
+                    self.write("endings", ending)
+                self._journal.close()
+
+    def _close_probes(self) -> None:
+        """Last first. Each gets its call, also if one is interrupted, or else its hooks would stay."""
+        if self.probes:
+            probe = self.probes[-1]
+            try:
+                probe.close()
+            except Exception as error:
+                self._drop(probe, error)
+            finally:
+                self.probes = self._stepping = [other for other in self.probes if other is not probe]
+                self._close_probes()

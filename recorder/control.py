@@ -8,7 +8,11 @@ from __future__ import annotations
 import json
 import os
 
+from .interruptions import ignoring
+from .system.descriptors import exists, read_file
+
 LONGEST_LABEL = 200
+_decode = json.JSONDecoder().decode
 
 REQUESTS = "control-requests"
 """Labels of the deep samples that were asked for, one JSON string a line. Every process reads all."""
@@ -30,24 +34,14 @@ class Requests:
     """The requests made since this was."""
 
     def __init__(self, spool: str) -> None:
-        self._path = os.path.join(spool, REQUESTS)
-        self._offset = self._size()
-
-    def _size(self) -> int:
-        try:
-            return os.stat(self._path).st_size
-        except OSError:
-            return 0
+        self._path = spool + os.sep + REQUESTS
+        self._offset = len(read_file(self._path))
 
     def take(self) -> str | None:
         """The next label, if there is one."""
-        if self._size() <= self._offset:
-            return None
-        try:
-            with open(self._path, "rb") as file:
-                file.seek(self._offset)
-                line = file.readline(16 * LONGEST_LABEL)
-            self._offset += len(line)
-            return str(json.loads(line)) if line.startswith(b'"') else None
-        except (OSError, ValueError):
-            return None
+        text = read_file(self._path, 16 * LONGEST_LABEL, self._offset) if exists(self._path) else b""
+        line, end, _ = text.partition(b"\n")
+        self._offset += len(line + end)
+        with ignoring(ValueError):
+            return str(_decode(line.decode())) if line.startswith(b'"') else None
+        return None

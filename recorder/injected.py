@@ -6,28 +6,26 @@ started that thread.
 
 from __future__ import annotations
 
-import contextlib
-import os
 import sys
-import threading
-import time
 
 from . import control, session
+from .interruptions import ignoring, refuse_signals
 from .options import Options
+from .system.descriptors import KeptFile, exists
 from .system.lifetimes import is_running
+from .unpatched import os, threads, time
 
 _POLL = 0.1
 
-# A child must not inherit a session that is half made, or half closed.
-_changing = threading.Lock()
-os.register_at_fork(
-    before=_changing.acquire, after_in_parent=_changing.release, after_in_child=_changing.release
-)
+_changing = threads.allocate_lock()
+"""Only our own threads take it, when two viewers attach at once."""
+os.register_at_fork(after_in_child=_changing._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def stay(spool: str, viewer: int, born: int) -> None:
     """Record until the ticket is taken away or the viewer, a process, has ended."""
-    ticket = os.path.join(spool, control.TICKET)
+    refuse_signals()
+    ticket, answer = (spool + os.sep + name for name in (control.TICKET, control.ANSWER))
     while _is_loading("torch") or _is_loading("torch._dynamo"):
         time.sleep(_POLL)
     with _changing:
@@ -35,15 +33,14 @@ def stay(spool: str, viewer: int, born: int) -> None:
             raise RuntimeError("it is being recorded already")
         ours = session.start(Options(spool))
     try:
-        with open(os.path.join(spool, control.ANSWER), "x"):
-            pass
-        while not ours.closed and os.path.exists(ticket) and is_running(viewer, born):
+        KeptFile(answer).close()
+        while not ours.closed and exists(ticket) and is_running(viewer, born):
             time.sleep(_POLL)
     finally:
         with _changing:
             ours.close()
-        with contextlib.suppress(OSError):
-            os.unlink(os.path.join(spool, control.ANSWER))
+        with ignoring(OSError):
+            os.unlink(answer)
 
 
 def _is_loading(module: str) -> bool:

@@ -14,15 +14,18 @@ Three habits keep the recorder sound when that happens:
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from opcode import opmap
 from types import CodeType, FrameType, FunctionType, MethodType, TracebackType
+from typing import Any
 
 from .frames import OWN_FOLDER, STANDARD_FOLDER, is_user_file
-from .unpatched import signals
+from .unpatched import get_ident, signals, threads, time
 
 _RAISE = opmap["RAISE_VARARGS"]
 _HAS_STAR_ARGS = 4
+_RESEND_AFTER = 0.05
 
 
 def is_interruption(error: BaseException) -> bool:
@@ -62,6 +65,33 @@ def release_frames(error: BaseException) -> None:
         if entry.tb_frame.f_code.co_filename.startswith(OWN_FOLDER):
             with ignoring(RuntimeError):
                 entry.tb_frame.clear()
+
+
+def postponing_signals(work: Callable[..., object], *args: Any) -> None:
+    """For a hook after `fork`, where Python drops exceptions. Signals that arrive are sent again later."""
+    before = signals.pthread_sigmask(signals.SIG_BLOCK, ())
+    held = {number for number in range(1, signals.NSIG) if callable(signals.getsignal(number))} - before
+    try:
+        signals.pthread_sigmask(signals.SIG_BLOCK, held)
+        work(*args)
+    finally:
+        arrived = [signals.sigwait([number]) for number in held & signals.sigpending()]
+        signals.pthread_sigmask(signals.SIG_SETMASK, before)
+        if arrived:
+            threads.start_new_thread(_resend, (get_ident(), arrived))
+
+
+def _resend(thread: int, numbers: list[Any]) -> None:
+    time.sleep(_RESEND_AFTER)
+    for number in numbers:
+        signals.pthread_kill(thread, number)
+
+
+def refuse_signals() -> None:
+    """On a thread of ours. A signal that the program has blocked, to wait for it, would land here."""
+    if hasattr(signals, "pthread_sigmask"):
+        faults = {signals.SIGSEGV, signals.SIGBUS, signals.SIGFPE, signals.SIGILL, signals.SIGABRT}
+        signals.pthread_sigmask(signals.SIG_BLOCK, signals.valid_signals() - faults)
 
 
 def _entries(error: BaseException) -> list[TracebackType]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
-from weakref import WeakValueDictionary
 
 from .format import Stack
 from .options import Options
+from .weak import WeakTable
 
 Row = Mapping[str, Any]
 """Columns by name, without `process`. Texts are `str`, stacks are `Stack`, and omitted is unknown."""
@@ -21,6 +21,11 @@ class Origin(NamedTuple):
     stack: Stack
     """Empty when unknown."""
     step: int | None
+
+
+class Receipt:
+    written = False
+    """False for good if the sample failed or was interrupted."""
 
 
 class Sample:
@@ -38,6 +43,8 @@ class Sample:
         """The `time.thread_time` at which searches should stop."""
         self.follow_up: int | None = None
         """A probe may ask for the next sample within this many steps."""
+        self.receipt = Receipt()
+        """For a probe whose next rows build on these."""
         self.tables: dict[str, list[dict[str, Any]]] = {"samples": [self.summary]}
         """Rows get `sample`, `step` and `time` when they are written, if their table has them."""
 
@@ -49,11 +56,11 @@ class Loop:
     """What the hooks on the training loop have seen."""
 
     def __init__(self) -> None:
-        self.optimizers: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        self.optimizers: WeakTable[None] = WeakTable()
         self.in_backward: set[int] = set()
         """Threads, by their identifier."""
         self.stop_backward = True
-        """Whether a backward must first see the recorder: a sample is due, or one is being taken."""
+        """Whether a backward must first see the recorder, because a sample is due."""
         self.packs: bool | None = None
         """Whether hooks on saved tensors, as checkpointing has, were used. Watched only on an older torch."""
         self.watched = False
@@ -92,7 +99,11 @@ class Host(Protocol):
         """Tell every probe's `on_growth`."""
 
     def sample(self, trigger: str, label: str = "") -> None:
-        """Take a deep sample now, on the calling thread."""
+        """Take a deep sample now, on the calling thread.
+
+        While another thread is in the recorder, an `oom` sample waits a second for it at most, a `manual`
+        one is taken later, and others are left out.
+        """
 
     def gap(self, probe: str, reason: str) -> None:
         """Record that something is missing, without a warning."""
@@ -101,6 +112,7 @@ class Host(Protocol):
 class Probe:
     """One source of facts. One that raises is closed with a warning, and shows as a gap.
 
+    An exception from the program's signal handler may pass through any method: see `interruptions`.
     Probes are made anew in a forked child, after `forget` on the inherited ones.
     """
 

@@ -2,155 +2,197 @@
 
 from __future__ import annotations
 
-import _thread
-import atexit
-import contextlib
+import itertools
 import math
-import os
 import sys
-import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from . import follow, identity
-from .capture import Capture
+from .capture import LAST_CHANCE, Capture
 from .frames import OWN_FOLDER, is_user_file
 from .imports import ImportWatcher
+from .interruptions import ignoring, postponing_signals, refuse_signals, reraise_if_interruption
 from .options import Options
 from .pending import MainThreadCall
 from .probe import Row
 from .probes import PROBES, TORCH_PROBES
 from .steps.counter import StepCounter
 from .steps.hooks import StepHooks
-from .stillness import callers, other_stacks
+from .stillness import callers, other_stacks, resume, unnoticed, untraced
+from .system.descriptors import exists
+from .unpatched import atexit, get_ident, interpreter, os, threads, time
 
 # On `sys`, because the package may be loaded twice: by `memviewer run` and by the program.
 _SLOT = "_memviewer_session"
 _TICK = 0.25
+_HANDOVER = 0.02
+"""Seconds from the start of a tick in which a step lets it finish. After that the step is queued."""
+_QUICK_TRIES, _STUCK = 5, 25
 _ALLOWANCE = 2.0
 # Each forked child gets less than the one before, since a DataLoader starts new workers every epoch.
 _FORKS_IN_FULL = 8
 
 
 class Session(Capture):
+    """It installs nothing until `begin`, so that a fork at any moment finds a session that it can forget."""
+
     def __init__(self, options: Options, start: str = "exec", allowance: float = _ALLOWANCE) -> None:
         super().__init__(options, start, allowance)
         self.hooks: StepHooks | None = None
-        self.forks = 0
+        self.leaving = False
+        self.first_fork = next(_forks)
         self._stepped = time.time()
-        self._counter = StepCounter(self._on_source, self._on_step)
+        self._restarted = 0.0
+        self._source: str | None = None
+        self._counter = StepCounter(self._on_step)
         self._metrics: dict[str, Callable[..., None]] = {}
         self._timer: int | None = None
-        self._wanted: tuple[str, str] | None = None
         self._on_main = MainThreadCall(self._sample_on_main)
         self._imports = ImportWatcher()
+
+    def begin(self) -> None:
+        setattr(sys, _SLOT, self)
+        atexit.register(self._at_exit)
         self.loop.watched = "torch" not in sys.modules
         self.add_probes(PROBES)
-        self._imports.after("torch", lambda: self.guard(self._on_torch))
+        self._imports.after("torch", lambda: self.guard(unnoticed, self._on_torch))
         if self.role == "child":
             self._imports.after("multiprocessing.util", lambda: self.guard(self._end_with_worker))
-        atexit.register(self._at_exit)
         # Not a `threading.Thread`: the program must not see it, or wait for it.
-        with contextlib.suppress(RuntimeError):
-            _thread.start_new_thread(self._run_timer, ())
+        with ignoring(RuntimeError):
+            threads.start_new_thread(untraced, (self._run_timer,))
 
-    def guard(self, function: Callable[..., None], *args: Any) -> None:
+    def guard(self, function: Callable[..., object], *args: Any) -> None:
         try:
             function(*args)
         except Exception as error:
+            reraise_if_interruption(error)
             self._unhook()
             self.failed("steps", error)
 
     def _on_torch(self) -> None:
-        with self._lock:
-            self.describe([("torch", str(sys.modules["torch"].__version__))])
-            self.add_probes(TORCH_PROBES)
-            self.hooks = StepHooks(self._counter, self._imports, self.guard, self._before_backward, self.loop)
+        if not self.in_turn(self._hook_torch):
+            self._hook_torch()  # Later, the program's first blocks would be missed.
+
+    def _hook_torch(self) -> None:
+        self.describe([("torch", str(sys.modules["torch"].__version__))])
+        self.add_probes(TORCH_PROBES)
+        self.hooks = StepHooks(self._counter, self._imports, self.guard, self._before_backward, self.loop)
+        self.hooks.install()
 
     def mark_step(self, metrics: Mapping[str, float]) -> None:
         self.guard(self._counter.event, "explicit")
+        if metrics and not self.in_turn(self._write_metrics, metrics):
+            self._late.append((self._write_metrics, (metrics,)))
+
+    def _write_metrics(self, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
             if name not in self._metrics:
                 self._metrics[name] = self.packer("metrics", ("step", "time", "value"), name=name)
             self._metrics[name](self.step, self._stepped, value)
 
-    def _on_source(self, source: str) -> None:
-        if source != "model" and self.hooks is not None:
-            self.hooks.unhook_models()
-        with self._lock:
-            self.step = 0
-            self.last_duration = math.nan
-            self.loop.stop_backward = True
-            self._schedule.restart(final=source not in ("model", "backward"))
-            self.each_probe("on_restart")
-            self._identify()
-            self.write("step_sources", {"source": source})
+    def _on_step(self, source: str, step: int) -> None:
+        if not self.in_turn(self._end_step, source, step):
+            self._late.append((self._count_late_step, (source, step, time.time())))
 
-    def _on_step(self, count: int) -> None:
-        with self._lock:
-            now = time.time()
-            # The first step's start is not known: it would include the program's imports.
-            if self.step:
-                self.last_duration = seconds = max(now - self._stepped - self._paused_seconds, 0.0) / count
-                usual = self.step_seconds
-                self.step_seconds = seconds if usual == math.inf else usual + (seconds - usual) / 8
-            self.step = step = self.step + count
-            self._stepped, self._paused_seconds = now, 0.0
-            for probe in self._stepping:
-                try:
-                    probe.on_step(now)
-                except Exception as error:
-                    self._drop(probe, error)
-            schedule = self._schedule
-            if step >= schedule.next_step:
-                if schedule.due_at_step(step, now) or (
-                    schedule.may_hurry(step, now) and self.each_probe("wants_sample")
-                ):
-                    self.sample("step")
-                self.loop.stop_backward = self._sampling or schedule.awaits_backward(step)
+    def _count_late_step(self, source: str, step: int, ended: float) -> None:
+        # Readers take a row from before the restart to belong to step 0.
+        self._count_step(source, step, max(ended, self._restarted))
+
+    def _end_step(self, source: str, step: int) -> None:
+        self._count_step(source, step, now := time.time())
+        schedule = self._schedule
+        if step >= schedule.next_step:
+            if schedule.due_at_step(step, now) or (
+                schedule.may_hurry(step, now) and self.each_probe("wants_sample")
+            ):
+                self._take_sample("step")
+            self.loop.stop_backward = schedule.awaits_backward(step)
+        if self._wanted:
+            self._take_wanted()
+
+    def _count_step(self, source: str, step: int, now: float) -> None:
+        if source != self._source:
+            if source != self._counter.source:
+                return  # It comes late, and a better source has appeared since.
+            self._restart(source)
+            now = self._restarted = time.time()
+        if (count := step - self.step) <= 0:
+            return  # Another thread's later step has overtaken it.
+        # The first step's start is not known: it would include the program's imports.
+        if self.step:
+            self.last_duration = seconds = max(now - self._stepped - self._paused_seconds, 0.0) / count
+            usual = self.step_seconds
+            self.step_seconds = seconds if usual == math.inf else usual + (seconds - usual) / 8
+        self.step, self._stepped, self._paused_seconds = step, now, 0.0
+        for probe in self._stepping:
+            try:
+                probe.on_step(now)
+            except Exception as error:
+                self._drop(probe, error)
+
+    def _restart(self, source: str) -> None:
+        if not self._counter.accepts("model") and self.hooks is not None:
+            self.hooks.unhook_models()
+        self.step = 0
+        self.last_duration = math.nan
+        self.loop.stop_backward = True
+        self._schedule.restart(final=not self._counter.accepts("backward"))
+        self.each_probe("on_restart")
+        self._identify()
+        self.write("step_sources", {"source": source})
+        self._source = source
 
     def _before_backward(self, losses: Any) -> None:
-        # The lock also holds backward back while another thread reads the graph.
-        with self._lock:
-            if self._schedule.due_before_backward(self.step, time.time()):
-                self.sample("backward", losses=losses if isinstance(losses, Sequence) else (losses,))
+        if self._schedule.due_before_backward(self.step, time.time()):
+            self.sample("backward", losses=losses if issubclass(type(losses), tuple | list) else (losses,))
 
     def _run_timer(self) -> None:
-        self._timer = _thread.get_ident()
-        while True:
-            time.sleep(_TICK)
-            with self._lock:
-                if self.closed:
-                    return
-                # The main thread has not come round to it, so it is blocked and its objects lie still.
-                self._take_wanted()
+        self._timer = get_ident()
+        refuse_signals()
+        misses = 0
+        while not self.closed:
+            time.sleep(_TICK if misses == 0 or misses > _QUICK_TRIES else _HANDOVER / 10)
+            misses = 0 if self.in_turn(self._timer_turn) else misses + 1
+            if misses == _STUCK:
+                resume()  # A signal handler has interrupted us and stays there. It needs its collector.
+
+    def _timer_turn(self) -> None:
+        try:
+            self._brief_until = time.monotonic() + _HANDOVER
+            # The main thread has not come round to it, so it is blocked and its objects lie still.
+            self._take_wanted()
+            if not self.closed:
                 self.guard(self._tick)
-            if self._wanted is not None:
+            if self._wanted:
                 self.guard(self._on_main.request, self.hooks is not None)
+        finally:
+            self._brief_until = 0.0
 
     def sample(
         self, trigger: str, label: str = "", losses: Sequence[Any] = (), error: BaseException | None = None
     ) -> None:
-        if _thread.get_ident() != self._timer:
+        if get_ident() != self._timer:
             super().sample(trigger, label, losses, error)
-        elif self._wanted is None:
+        elif trigger == "manual" or not self._wanted:
             # From here we would meet tensors halfway through an operation that runs without the GIL.
-            self._wanted = trigger, label
+            self._wanted.append((trigger, label))
 
     def _take_wanted(self) -> None:
-        wanted, self._wanted = self._wanted, None
-        if wanted is not None:
-            super().sample(*wanted)
+        for _ in range(len(self._wanted)):
+            self._take_sample(*self._wanted.popleft())
 
     def _sample_on_main(self) -> None:
         # Like a signal handler, this may have interrupted the recorder itself.
-        if not any(frame.f_code.co_filename.startswith(OWN_FOLDER) for frame in callers(sys._getframe(2))):
-            with self._lock:
-                self._take_wanted()
+        frames = callers(interpreter._getframe(1).f_back)
+        if not any(frame.f_code.co_filename.startswith(OWN_FOLDER) for frame in frames):
+            self.guard(self.in_turn, self._take_wanted)
 
     def _tick(self) -> None:
         now = time.time()
-        if self.role == "child" and not os.path.isdir(self.options.spool):
+        if self.role == "child" and not exists(self.options.spool):
             self.close()  # The recording has ended, and this process lives on.
             return
         self.each_probe("on_tick", now)
@@ -168,7 +210,11 @@ class Session(Capture):
 
         def register(session: Session) -> None:
             util.Finalize(
-                None, lambda: session.end(sys.exc_info()[1] or identity.uncaught_error()), (), None, -1000
+                None,
+                lambda: session.end(interpreter.exc_info()[1] or identity.uncaught_error()),
+                (),
+                None,
+                -1000,
             )
 
         register(self)
@@ -182,14 +228,19 @@ class Session(Capture):
         if self.closed:
             return
         ending = identity.ending(error)
-        failed = ending["how"] != "exit"
         try:
-            self.last_duration = math.nan
-            self.each_probe("on_step", time.time())
-            if failed or (self.role == "main" and (self.hooks is not None or self._samples)):
-                self.sample("error" if failed else "exit", error=error)
+            self.guard(
+                partial(self.in_turn, wait=LAST_CHANCE), self._last_look, ending["how"] != "exit", error
+            )
         finally:
             self.close(ending)
+
+    def _last_look(self, failed: bool, error: BaseException | None) -> None:
+        self._take_wanted()
+        self.last_duration = math.nan
+        self.each_probe("on_step", time.time())
+        if failed or (self.role == "main" and (self.hooks is not None or self._samples)):
+            self._take_sample("error" if failed else "exit", error=error)
 
     def _unhook(self) -> None:
         self._imports.close()
@@ -197,21 +248,29 @@ class Session(Capture):
             self.hooks.close()
 
     def _withdraw(self) -> None:
-        self._unhook()
-        atexit.unregister(self._at_exit)
         if current() is self:
             delattr(sys, _SLOT)
+        atexit.unregister(self._at_exit)
 
     def forget(self) -> None:
-        super().forget()
-        self._withdraw()
+        try:
+            super().forget()
+            self._unhook()
+        finally:
+            self._withdraw()
 
     def close(self, ending: Row | None = None) -> None:
         """Remove every hook. With no `ending` the process goes on unrecorded. Any thread may call."""
-        if current() is self:
-            follow.set_environment(follow.plain_environment(os.environ))
-        self._withdraw()
-        super().close(ending)
+        try:
+            self.leaving = True
+            if current() is self:
+                follow.set_environment(follow.plain_environment(os.environ))
+            self._unhook()
+        finally:
+            try:
+                super().close(ending)
+            finally:
+                self._withdraw()
 
 
 def current() -> Session | None:
@@ -222,8 +281,13 @@ def start(options: Options) -> Session:
     """Record this process and the Python processes that it starts from now on."""
     if (session := current()) is None:
         options = options._replace(main_pid=options.main_pid or os.getpid())
-        follow.set_environment(follow.child_environment(options, os.environ))
-        setattr(sys, _SLOT, session := Session(options))
+        session = unnoticed(Session, options)
+        try:
+            follow.set_environment(follow.child_environment(options, os.environ))
+            unnoticed(session.begin)
+        except BaseException:
+            session.close()
+            raise
     return session
 
 
@@ -243,35 +307,21 @@ def _importing() -> bool:
     )
 
 
-def _own() -> Session | None:
-    session = current()
-    return session if isinstance(session, Session) else None
-
-
-def _before_fork() -> None:
-    if (session := _own()) is not None:
-        session.forks += 1
-        # The child must not inherit a sample that is half done.
-        session._lock.acquire()
-        _held.append(session._lock)
-
-
-def _after_fork_in_parent() -> None:
-    with contextlib.suppress(IndexError, RuntimeError):
-        _held.pop().release()
-
-
 def _after_fork_in_child() -> None:
-    _held.clear()
-    if (parent := _own()) is not None:
-        with contextlib.suppress(Exception):
-            parent.forget()
-            allowance = _ALLOWANCE * min(1.0, _FORKS_IN_FULL / parent.forks) ** 2
-            setattr(sys, _SLOT, Session(parent.options, "fork", allowance))
+    resume()  # Another thread may have been in the middle of a sample.
+    if isinstance(parent := current(), Session):
+        with ignoring(Exception):
+            postponing_signals(unnoticed, _succeed, parent)
 
 
-_held: list[Any] = []
+def _succeed(parent: Session) -> None:
+    parent.forget()
+    if not parent.leaving:
+        forks = next(_forks) - parent.first_fork - 1
+        Session(parent.options, "fork", _ALLOWANCE * min(1.0, _FORKS_IN_FULL / forks) ** 2).begin()
+
+
+_forks = itertools.count()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
-    )
+    # The parent runs no Python code of ours: an exception from a signal handler would be dropped in it.
+    os.register_at_fork(before=_forks.__next__, after_in_child=_after_fork_in_child)

@@ -1,60 +1,124 @@
-"""Read a program that has other threads, and a cyclic collector, without tripping over either."""
+"""Work inside a program unnoticed, and read it while it has other threads and a cyclic collector.
+
+These are functions that call the work, and not context managers, for the reason given in `interruptions`.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import gc
+import ctypes
 import sys
-import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from opcode import opmap
-from threading import get_ident
 from types import FrameType
+from typing import Any, TypeVar
+
+from .collection import THRESHOLD, young
+from .unpatched import get_ident, interpreter, python_api, time
+
+T = TypeVar("T")
 
 _LONGEST_HOLD = 2.0
 _CHANGES = (opmap["STORE_ATTR"], opmap["DELETE_ATTR"])
-_paused: list[int] = []
 
 
-@contextlib.contextmanager
-def no_collection() -> Iterator[None]:
-    """By its threshold, since other threads of the program may read and set `gc.isenabled` meanwhile."""
-    threshold = gc.get_threshold()[0]
-    if threshold:
-        _paused.append(threshold)
-        gc.set_threshold(0)
+def has_gil() -> bool:
+    """Without it, other threads change objects and frames while we read them."""
+    return bool(getattr(interpreter, "_is_gil_enabled", lambda: True)())
+
+
+_saved_threshold = 0
+_saved_interval = 0.0
+_get_profile, _get_trace = interpreter.getprofile, interpreter.gettrace
+_set_interval = interpreter.setswitchinterval
+_monitoring: Any = getattr(sys, "monitoring", None)
+_thread_state = python_api("PyThreadState_Get", ctypes.c_void_p)
+if sys.version_info >= (3, 11):
+    _stop_tracing = python_api("PyThreadState_EnterTracing", None, ctypes.c_void_p)
+    _resume_tracing = python_api("PyThreadState_LeaveTracing", None, ctypes.c_void_p)
+else:
+    _stop_tracing = _resume_tracing = id  # Python 3.10 has no way.
+
+
+def unnoticed(work: Callable[..., T], *args: Any) -> T:
+    """Call it with no collection, and unseen by this thread's tracer or profiler.
+
+    The collector is paused by its threshold, since other threads may read and set `gc.isenabled` meanwhile.
+    """
+    global _saved_threshold
+    threshold = young[THRESHOLD]
     try:
-        yield
+        if threshold:
+            _saved_threshold, young[THRESHOLD] = threshold, 0
+        if _get_profile() is None and _get_trace() is None and not (_monitoring and _monitors_profile()):
+            return work(*args)
+        return untraced(work, *args)
     finally:
         if threshold:
-            resume_collection()
+            young[THRESHOLD], _saved_threshold = young[THRESHOLD] or threshold, 0
 
 
-def resume_collection() -> None:
-    if _paused and (threshold := _paused.pop()) and gc.get_threshold()[0] == 0:
-        gc.set_threshold(threshold)
-
-
-@contextlib.contextmanager
-def no_switch() -> Iterator[None]:
-    """Keep the GIL unless we give it up, so that a check and the read after it belong together."""
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(_LONGEST_HOLD)
+def untraced(work: Callable[..., T], *args: Any) -> T:
+    """Call it the way that Python calls a tracer itself, so that the tracer's own state is not touched."""
+    state = _thread_state()
     try:
-        yield
+        _stop_tracing(state)
+        return work(*args)
     finally:
-        # The setting is cut down to whole microseconds.
-        sys.setswitchinterval(interval + 1e-7)
-        time.sleep(0)  # Wakes a thread that began to wait with the long interval.
+        _resume_tracing(state)
+
+
+def _monitors_profile() -> bool:
+    return _monitoring.get_tool(_monitoring.PROFILER_ID) is not None
+
+
+def is_profiling() -> bool:
+    """Whether the program is measuring itself, with torch's profiler or one like cProfile."""
+    torch_profiler = sys.modules.get("torch.autograd.profiler")
+    function = _get_profile()
+    return bool(
+        getattr(torch_profiler, "_is_profiler_enabled", False)
+        or (function is not None and not module_of(type(function)).startswith("memray"))  # Our `--native`.
+        or (_monitoring and _monitors_profile())
+    )
+
+
+def undisturbed(work: Callable[..., None], *args: Any) -> None:
+    """Call it without the program's torch modes and tensor subclasses, and keep the GIL meanwhile.
+
+    Another thread then runs only where we let it, so a check and the read after it belong together.
+    """
+    global _saved_interval
+    interval = interpreter.getswitchinterval()
+    core = getattr(sys.modules.get("torch"), "_C", None)
+    try:
+        if interval < _LONGEST_HOLD:
+            # The setting is cut down to whole microseconds.
+            _saved_interval = interval + 1e-7
+            _set_interval(_LONGEST_HOLD)
+        if core is None:
+            work(*args)
+        else:
+            with core.DisableTorchFunction(), core._DisableTorchDispatch():
+                work(*args)
+    finally:
+        if interval < _LONGEST_HOLD:
+            _set_interval(_saved_interval)
+            _saved_interval = 0.0
+            time.sleep(0)  # Wakes a thread that began to wait with the long interval.
+
+
+def resume() -> None:
+    """Put back what a call above has changed, where it will not return: in a forked child, for one."""
+    young[THRESHOLD] = young[THRESHOLD] or _saved_threshold
+    if _saved_interval and interpreter.getswitchinterval() == _LONGEST_HOLD:
+        _set_interval(_saved_interval)
 
 
 def is_being_set(attribute: str) -> bool:
     """Whether another thread stands in the middle of setting or deleting an attribute of that name."""
-    tops = sys._current_frames()
-    del tops[get_ident()]
     return any(
         attribute in top.f_code.co_names and top.f_code.co_code[top.f_lasti] in _CHANGES
-        for top in tops.values()
+        for top in _other_tops().values()
     )
 
 
@@ -64,10 +128,15 @@ def other_stacks() -> dict[int, list[FrameType]]:
     Before Python 3.12 a collection can start while a frame's object is being made. It runs Python code, so
     the frame's thread may go on and end that frame, which then crashes or deadlocks the process.
     """
-    with no_collection():
-        tops = sys._current_frames()
-        del tops[get_ident()]
-        return {thread: callers(top) for thread, top in tops.items()}
+    return unnoticed(lambda: {thread: callers(top) for thread, top in _other_tops().items()})
+
+
+def _other_tops() -> dict[int, FrameType]:
+    if not has_gil():
+        return {}
+    tops = interpreter._current_frames()
+    del tops[get_ident()]
+    return tops
 
 
 def callers(frame: FrameType | None) -> list[FrameType]:

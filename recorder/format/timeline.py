@@ -40,7 +40,11 @@ TABLES = (
         "every row of the process from before the last such `time` belongs to step 0.",
         PROCESS,
         TIME,
-        ("source", "text", "`explicit`, `optimizer`, `batch`, `backward` or `model`."),
+        (
+            "source",
+            "text",
+            "`explicit`, `optimizer`, `batch`, `backward`, `model` or `graph`.",
+        ),
     ),
     table(
         "steps",

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import errno
-import os
 import struct
-import threading
-import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from itertools import count
 from typing import Any
 
 from ..format import CODES, TABLES, Stack
-from ..system.files import move_high
-from ..system.lifetimes import birth
+from ..interruptions import ignoring, reraise_if_interruption
+from ..system.descriptors import KeptFile, exists
+from ..system.memory import own_birth
+from ..turns import Turn
+from ..unpatched import os, time
 from . import framing
 from .spool import first_to_warn
 
@@ -21,27 +22,32 @@ SEGMENT_BYTES = 4 << 20
 BACKLOG_BYTES = 256 << 20
 """The most that a process leaves on disk for a writer that is dead or stalled."""
 RETRY_SECONDS = 2.0
+_MOST_QUEUED = 100_000
 
 
 class Journal:
     """Any thread may call, and so may a signal handler or a finalizer that interrupts a call.
 
-    Nothing here raises. Rows that cannot be written are dropped, with one warning and a row of `gaps`.
+    No call waits for another: it queues its record, and the one that is writing writes that too. Nothing
+    here raises but the program's own interruptions. Rows that cannot be written are dropped, with one
+    warning and a row of `gaps`.
     """
 
     def __init__(self, spool: str, warn: Callable[[str], None]) -> None:
         self._spool, self._warn = spool, warn
-        self._lock = threading.RLock()
+        self._turn = Turn()
+        self._queue: deque[bytes] = deque()
         self._segment = framing.Segment(time.time_ns(), os.getpid(), -1)
-        header = {"version": framing.VERSION, "born": birth(os.getpid())}
+        header = {"version": framing.VERSION, "born": own_birth()}
         self._preamble = [framing.record(framing.HEADER, header)]
-        self._descriptor = -1
-        self._size = 0
+        self._tags = count(framing.FIRST_LAYOUT + 1)
+        self._file: KeptFile | None = None
+        self._full_at = 0
         self._backlog: list[tuple[str, int]] = []
-        self._writable = self._turning = self._closed = self._warned = False
+        self._writable = self._closed = self._warned = False
         self._retry_at = 0.0
         self._gap: dict[str, Any] | None = None
-        self._turn()
+        self._next_segment()
 
     def write(self, tables: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
         """Append rows of several tables, all or none."""
@@ -50,6 +56,7 @@ class Journal:
             plain = {name: _plain_rows(name, rows, stacks) for name, rows in tables.items()}
             record = framing.record(framing.ROWS, {"tables": plain, "stacks": list(stacks)})
         except Exception as error:
+            reraise_if_interruption(error)
             self._complain(f"rows of {', '.join(tables)} could not be recorded ({error!r})")
         else:
             self._append(record)
@@ -60,20 +67,20 @@ class Journal:
         try:
             layout = _layout(table, columns, fixed)
             pack = struct.Struct("<I" + layout["codes"]).pack
-            with self._lock:
-                tag = framing.FIRST_LAYOUT + len(self._preamble)
-                self._preamble.append(b"")  # takes the tag before anything can interrupt
-                record = framing.record(framing.LAYOUT, {**layout, "tag": tag})
-                self._preamble[tag - framing.FIRST_LAYOUT] = record
-                append(record)
+            tag = next(self._tags)
+            record = framing.record(framing.LAYOUT, {**layout, "tag": tag})
+            self._preamble.append(record)
+            append(record)
         except Exception as error:
+            reraise_if_interruption(error)
             self._complain(f"rows of {table} could not be recorded ({error!r})")
             return lambda *values: None
 
         def append_row(*values: Any) -> None:
             try:
                 body = pack(tag, *values)
-            except (struct.error, OverflowError, TypeError):
+            except (struct.error, OverflowError, TypeError) as error:
+                reraise_if_interruption(error)
                 self.write({table: [{**fixed, **dict(zip(columns, values, strict=False))}]})
             else:
                 append(framed(body))
@@ -94,83 +101,99 @@ class Journal:
             layout = {**_layout(table, columns, fixed), "stacks": list(stacks), "texts": list(texts)}
             record = framing.record(framing.BULK, layout, b"\0" + data)
         except Exception as error:
+            reraise_if_interruption(error)
             self._complain(f"rows of {table} could not be recorded ({error!r})")
         else:
             self._append(record)
 
     def forget(self) -> None:
         """In a forked child: let go of the parent's file, and write nothing from now on."""
-        self._lock = threading.RLock()  # a thread that does not exist here may hold the old one
-        self._gap = None
-        self.close()
+        self._closed, self._writable = True, False
+        if self._file is not None:
+            self._file.close()
 
     def close(self) -> None:
-        with self._lock:
+        """It does not wait for the turn: at worst, two threads write the same bytes to the same place."""
+        try:
+            self._retry_at = 0.0
             if self._gap and not self._writable:
-                self._turn()
-            descriptor, self._descriptor = self._descriptor, -1
-            self._closed, self._writable = True, False
-            with suppress(OSError):
-                os.close(descriptor)
+                self._next_segment()
+            self._flush()
+        finally:
+            self.forget()
 
     def _append(self, record: bytes) -> None:
-        with self._lock:
-            if not self._writable:
-                if time.monotonic() >= self._retry_at:
-                    self._turn()
-                if not self._writable:
-                    return
+        queue = self._queue
+        if len(queue) < _MOST_QUEUED:
+            queue.append(record)
+        elif self._writable:
+            self._pause("a signal handler has interrupted the recorder for too long")
+        while queue and self._turn.take(self._flush):
+            pass
+
+    def _flush(self) -> None:
+        queue = self._queue
+        while queue:
+            record, file = queue[0], self._file
+            if file is None or not self._writable or file.size > self._full_at:
+                if time.monotonic() < self._retry_at or not self._next_segment():
+                    queue.clear()
+                continue
+            end = file.size + len(record)
             try:
-                if os.write(self._descriptor, record) < len(record):
-                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                file.write(record)
             except OSError as error:
-                if error.errno is None:  # not from the system: a signal handler of the program raised it
-                    raise
-                if error.errno == errno.EBADF:  # the program closed it, and may reuse its number
-                    self._descriptor, self._writable = -1, False
-                    self._append(record)
+                reraise_if_interruption(error)
+                if error.errno == errno.EBADF:
+                    self._writable = False
                 else:
                     self._pause(error.strerror or "")
-                return
-            self._size += len(record)
-            if self._size > SEGMENT_BYTES:
-                self._turn()
+                continue
+            # No call from here on, so an interruption leaves the record either queued or counted.
+            if queue and queue[0] is record:
+                file.size = end
+                del queue[0]
 
-    def _turn(self) -> None:
+    def _next_segment(self) -> bool:
         """Go on in a new segment, unless too many wait for the writer."""
-        if self._turning or self._closed:
-            return
+        if self._closed:
+            return False
+        self._writable, size = False, self._file.size if self._file else 0
+        self._backlog = [(path, size) for path, size in self._backlog if exists(path)]
+        if sum(size for _, size in self._backlog) + size >= BACKLOG_BYTES:
+            self._pause("the writer process has stopped or cannot keep up")
+            return False
         try:
-            self._turning = True
-            self._backlog = [(path, size) for path, size in self._backlog if os.path.exists(path)]
-            if sum(size for _, size in self._backlog) + self._size >= BACKLOG_BYTES:
-                self._pause("the writer process has stopped or cannot keep up")
-            else:
-                self._open_next()
+            self._open_segment(size)
         except OSError as error:
+            reraise_if_interruption(error)
             self._pause(error.strerror or "")
-        finally:
-            self._turning = False
+        return self._writable
 
-    def _open_next(self) -> None:
+    def _open_segment(self, last_size: int) -> None:
         segment = self._segment._replace(number=self._segment.number + 1)
-        path = os.path.join(self._spool, segment.name)
+        path, last_path = (self._spool + os.sep + each.name for each in (segment, self._segment))
         gap = [framing.record(framing.ROWS, {"tables": {"gaps": [self._gap]}})] if self._gap else []
         start = b"".join(self._preamble + gap)
-        descriptor = os.open(path + ".new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600)
+        if self._file is not None:
+            self._file.close()
+        file, full_at = KeptFile(path + ".new"), len(start) + SEGMENT_BYTES
         try:
-            if os.write(descriptor, start) < len(start):
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            if self._descriptor < 0:
-                self._descriptor = move_high(os.dup(descriptor))
-            else:  # the number stays, for a call that this one interrupted
-                os.dup2(descriptor, self._descriptor, inheritable=False)
+            file.write(start)
+            file.size = len(start)
+            # Only now may the writer see it, and so take the segment before it as complete.
+            os.rename(path + ".new", path)
+        except BaseException:
+            if not exists(path):
+                file.close()
+                file.size = 0
+            raise
         finally:
-            os.close(descriptor)
-        # Only now may the writer see it, and so take the segment before it as complete.
-        os.rename(path + ".new", path)
-        self._backlog.append((os.path.join(self._spool, self._segment.name), self._size))
-        self._segment, self._size, self._writable, self._gap = segment, 0, True, None
+            # Also after an interruption: a segment that the writer can see must not be made again.
+            if file.size:
+                self._backlog += [(last_path, last_size)]
+                self._file, self._segment, self._full_at = file, segment, full_at
+                self._writable, self._gap = True, None
 
     def _pause(self, reason: str) -> None:
         self._writable, self._retry_at = False, time.monotonic() + RETRY_SECONDS
@@ -180,7 +203,7 @@ class Journal:
     def _complain(self, message: str) -> None:
         if not self._warned and not self._closed:
             self._warned = True
-            with suppress(Exception):
+            with ignoring(Exception):
                 if first_to_warn(self._spool):
                     self._warn(message)
 

@@ -9,6 +9,8 @@ from typing import Any
 
 from ..format import Stack
 from ..frames import OWN_FOLDER, frame_at
+from ..interruptions import reraise_if_interruption
+from ..unpatched import interpreter
 
 SWITCH = "MEMVIEWER_NO_HOOK"
 MOST_BLOCKS = 1 << 24
@@ -32,14 +34,16 @@ def install() -> tuple[Any, int]:
         raise Unavailable(f"{SWITCH} is set")
     try:
         from . import _hook
-    except ImportError:
+    except ImportError as error:
+        reraise_if_interruption(error)
         version = "{}.{}".format(*sys.version_info)
         raise Unavailable(f"it was not built for Python {version} on this platform") from None
     try:
         clock = _hook.install(MOST_BLOCKS, MOST_STACKS)
         _test(_hook)
-    except Exception as error:
+    except BaseException as error:
         _hook.remove()
+        reraise_if_interruption(error)
         raise Unavailable(str(error)) from None
     return _hook, clock
 
@@ -47,7 +51,7 @@ def install() -> tuple[Any, int]:
 def _test(hook: Any) -> None:
     # A bare storage passes by the dispatcher, so the program's modes and default device play no part.
     size = 64 << 10
-    storage, line = sys.modules["torch"].UntypedStorage(size, device="cpu"), sys._getframe().f_lineno
+    storage, line = sys.modules["torch"].UntypedStorage(size, device="cpu"), interpreter._getframe().f_lineno
     address = storage.data_ptr()
     block = hook.find(address)
     if block is None or block[0] != size:

@@ -33,3 +33,9 @@ def trace(limit: int, /) -> None:
 def drain(zero: int, most: int = ..., /) -> tuple[bytes, list[int]]:
     """Take events from the log, as `EVENT` records, and the stack numbers that their `stack` is a place
     in. `zero` is the clock of step 0."""
+
+def on_collection(phase: str, info: dict[str, int]) -> None:
+    """For `gc.callbacks`."""
+
+def collections() -> list[tuple[int, int]]:
+    """The clock and the tensor bytes freed, for each collection since the last call that freed 16 KiB."""

@@ -5,6 +5,9 @@
 #include "hook.h"
 #include "stacks.h"
 
+#define NOTABLE_BYTES (16 << 10) /* freed by one collection */
+#define MOST_COLLECTIONS 1024    /* between two looks; more are added to the last */
+
 typedef unsigned long long Count; /* what the "K" format takes */
 
 static Hook copy_of_hook(void) {
@@ -162,6 +165,41 @@ static PyObject *drain(PyObject *module, PyObject *args) {
     return Py_BuildValue("NN", rows, list_stacks(events, count));
 }
 
+/* The GIL guards these. */
+static struct {
+    uint32_t clock;
+    Count bytes;
+} freed[MOST_COLLECTIONS];
+static size_t freed_count;
+static Count live_before_collection;
+
+static PyObject *on_collection(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (count != 2 || !PyUnicode_Check(args[0]) || !PyDict_Check(args[1])) Py_RETURN_NONE;
+    Hook now = copy_of_hook();
+    if (PyUnicode_CompareWithASCIIString(args[0], "stop") == 0 && now.installed && !now.lost_blocks &&
+        live_before_collection >= now.live_bytes + NOTABLE_BYTES) {
+        PyObject *collected = PyDict_GetItemString(args[1], "collected");
+        if (collected && PyObject_IsTrue(collected) > 0) {
+            if (freed_count < MOST_COLLECTIONS) freed[freed_count++].bytes = 0;
+            freed[freed_count - 1].clock = now.clock;
+            freed[freed_count - 1].bytes += live_before_collection - now.live_bytes;
+        }
+    }
+    live_before_collection = now.live_bytes;
+    Py_RETURN_NONE;
+}
+
+static PyObject *collections(PyObject *module, PyObject *unused) {
+    PyObject *rows = PyList_New(0);
+    for (size_t at = 0; rows && at < freed_count; at++) {
+        PyObject *row = Py_BuildValue("IK", freed[at].clock, freed[at].bytes);
+        if (!row || PyList_Append(rows, row) < 0) Py_CLEAR(rows);
+        Py_XDECREF(row);
+    }
+    freed_count = 0;
+    return rows;
+}
+
 static PyMethodDef functions[] = {
     {"install", install, METH_VARARGS},
     {"remove", remove_hook, METH_NOARGS},
@@ -174,6 +212,8 @@ static PyMethodDef functions[] = {
     {"blocks", blocks, METH_VARARGS},
     {"trace", trace, METH_VARARGS},
     {"drain", drain, METH_VARARGS},
+    {"on_collection", (PyCFunction)(void (*)(void))on_collection, METH_FASTCALL},
+    {"collections", collections, METH_NOARGS},
     {NULL},
 };
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import bisect
 import sys
-import time
 from collections.abc import Iterable
 
 from .. import identity, native
+from ..collection import uncounted
 from ..format.allocator import STATE_INTERVAL, Action
 from ..probe import Host, Probe, Sample
 from ..system.memory import writable_ranges
+from ..unpatched import time
 from .allocations import Allocations
 from .layouts import Differences, Entry, Layout, state_rows
 
@@ -49,20 +50,25 @@ class CpuAllocator(Probe):
         return self._due == float("inf")
 
     def on_step(self, now: float) -> None:
-        if (step := self.host.step) < self._due:
-            return
+        if self.host.step >= self._due:
+            uncounted(self._move_window, self.host.step)
+
+    def _move_window(self, step: int) -> None:
         first, last = self._window
         if step < first:
             self._due = first
         elif step < last and (self._asked or _trains_on_cpu()):
-            self._due = last
             self._begin()
+            if self._due < last:  # Unless it has given up.
+                self._due = last
         else:
             self._end()
 
     def on_tick(self, now: float) -> None:
-        if not self._tracing or time.monotonic() < self._drain_at:
-            return
+        if self._tracing and time.monotonic() >= self._drain_at:
+            uncounted(self._write_events)
+
+    def _write_events(self) -> None:
         began = time.thread_time()
         if self._hook.counts()["lost_events"]:
             self._drain()
@@ -77,25 +83,25 @@ class CpuAllocator(Probe):
         self._drain_at = time.monotonic() + min((time.thread_time() - began) / _DRAIN_SHARE, 2.0)
 
     def _begin(self) -> None:
-        self._tracing = True
+        self._tracing = False  # Until there is a state: events before one are no use.
         self._hook.trace(_LOG_ROOM)
         self._write_state(Action.BEGIN)
 
     def _end(self) -> None:
         if self._tracing:
+            self._tracing = False
             self._drain()
             if self._hook.counts()["lost_events"]:
                 self.host.gap(
                     "trace", "allocations came faster than they could be written: the last are missing"
                 )
         self._hook.trace(0)
-        self._tracing, self._due = False, float("inf")
+        self._due = float("inf")
 
     def _write_state(self, opening: Action) -> None:
         most = _MOST_TRACED if self._asked else _MOST_SAMPLED
         if (listed := self._hook.blocks(most)) is None:
             self.host.gap("trace", f"more than {most:,} live CPU blocks: allocations are not traced")
-            self._tracing = opening == Action.RESTATE  # events without a state before them are no use
             self._end()
             return
         # Other threads may have allocated since the log began, or was last drained.
@@ -106,6 +112,7 @@ class CpuAllocator(Probe):
             self._hook.drain(0, earlier_events)
         blocks = self._blocks(packed)
         self.host.write("allocator_events", *state_rows("cpu", Layout({}, blocks), opening))
+        self._tracing = True
         self._restate_at = self._events + max(STATE_INTERVAL, 2 * len(blocks))
 
     def _drain(self, most: int = _LOG_ROOM) -> None:

@@ -7,13 +7,14 @@ for a few gradients, such as that of `prod`.
 from __future__ import annotations
 
 import sys
-import threading
 from typing import Any
 
 from ..format import Stack
 from ..frames import stack_of
+from ..interruptions import reraise_if_interruption
 from ..probe import Host, Origin, Probe
 from ..stillness import callers
+from ..unpatched import get_ident, interpreter
 from .allocations import Allocations
 
 _WINDOW = 60
@@ -28,7 +29,7 @@ class DispatchLines(Probe):
         super().__init__(host)
         self._torch: Any = sys.modules["torch"]
         self._mode: Any = None
-        self._thread = threading.get_ident()
+        self._thread = get_ident()
         self._until = host.step + _WINDOW
         self._known: dict[int, tuple[Any, Origin]] = {}
         self._stacks: dict[Stack, Stack] = {}
@@ -49,7 +50,7 @@ class DispatchLines(Probe):
     def on_step(self, now: float) -> None:
         if self._failure:
             raise self._failure
-        if self._mode and threading.get_ident() == self._thread:
+        if self._mode and get_ident() == self._thread:
             self._switch(on=self.host.step < self._until)
 
     def on_growth(self, device: str) -> None:
@@ -83,6 +84,7 @@ class DispatchLines(Probe):
                     ):
                         self._remember(tensor.untyped_storage())
         except Exception as error:
+            reraise_if_interruption(error)
             self._failure = error
 
     def _remember(self, storage: Any) -> None:
@@ -93,7 +95,7 @@ class DispatchLines(Probe):
         if len(self._stacks) > _MOST_STACKS:
             self._stacks.clear()
         if (address := storage.data_ptr()) and self.origin("cpu", address) is None:
-            stack = stack_of(callers(sys._getframe()))
+            stack = stack_of(callers(interpreter._getframe()))
             origin = Origin(self._stacks.setdefault(stack, stack), self.host.step)
             self._known[address] = self._weak(storage), origin
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import time
-
 from ..format import TABLES, UNKNOWN
 from ..probe import Host, Probe
 from ..system import memory
+from ..unpatched import time
 from .allocations import Allocations
 
 _NOTHING = (UNKNOWN, UNKNOWN)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..format import UNKNOWN, Stack
 from ..format.allocator import Action
-from ..probe import Sample
+from ..probe import Receipt, Sample
 
 
 class Entry(NamedTuple):
@@ -54,7 +54,8 @@ class Differences:
     def __init__(self, device: str) -> None:
         self._device = device
         self._last = Layout({}, {})
-        self._last_sample: int | None = None
+        self._last_sample = 0
+        self._receipt = Receipt()
         self._rows_since_full = 0
 
     def add(self, sample: Sample, layout: Layout) -> None:
@@ -64,7 +65,7 @@ class Differences:
             *_changes(self._last.blocks, layout.blocks, Action.FREE),
         ]
         self._rows_since_full += len(entries) + 1
-        if self._last_sample is None or self._rows_since_full > 2 * sum(map(len, layout)):
+        if not self._receipt.written or self._rows_since_full > 2 * sum(map(len, layout)):
             entries, self._rows_since_full = list(layout.entries()), 0
             sample.add("allocator_samples", device=self._device, action=Action.RESTATE)
         else:
@@ -73,7 +74,7 @@ class Differences:
             )
         for entry in entries:
             sample.add("allocator_samples", device=self._device, **entry._asdict())
-        self._last, self._last_sample = layout, sample.number
+        self._last, self._last_sample, self._receipt = layout, sample.number, sample.receipt
 
 
 def _changes(old: dict[int, Entry], new: dict[int, Entry], removal: Action) -> Iterator[Entry]:

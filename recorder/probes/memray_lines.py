@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import _thread
-import os
 import queue
-import time
 from collections import Counter
 from typing import Any
 
 from ..format import Stack
 from ..frames import OWN_FOLDER, frame_at
 from ..probe import Host, Probe
+from ..system.descriptors import exists
+from ..unpatched import os, threads, time
 
 _FIRST_STEP = 4
 _FIRST_SECONDS, _LONGEST_SECONDS = 15.0, 120.0
@@ -30,7 +29,7 @@ class MemrayLines(Probe):
         super().__init__(host)
         self._memray: Any = None
         self._tracker: Any = None
-        self._path = os.path.join(host.options.spool, f"control-memray-{os.getpid()}")
+        self._path = f"{host.options.spool}{os.sep}control-memray-{os.getpid()}"
         self._since_step, self._since_time = host.step, time.time()
         self._seconds = _FIRST_SECONDS
         if host.options.native:
@@ -74,7 +73,7 @@ class MemrayLines(Probe):
             return
         tracker.__exit__(None, None, None)
         sizes: Counter[Stack] = Counter()
-        if os.path.exists(self._path):  # The spool is gone if this process has outlived the recording.
+        if exists(self._path):  # The spool is gone if this process has outlived the recording.
             with self._memray.FileReader(self._path) as reader:
                 for record in reader.get_leaked_allocation_records(merge_threads=True):
                     if stack := _stack(record.stack_trace()):
@@ -95,7 +94,7 @@ def _enter_aside(tracker: Any) -> None:
         except Exception as error:
             outcome.put(error)
 
-    _thread.start_new_thread(enter, ())
+    threads.start_new_thread(enter, ())
     if isinstance(error := outcome.get(), Exception):
         raise error
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections import Counter
 
 from ..format import Stack
 from ..frames import OWN_FOLDER, stack_of
 from ..probe import Host, Probe
 from ..stillness import other_stacks
+from ..unpatched import time
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 2.0, 60.0
 
@@ -40,5 +40,5 @@ class StackSamples(Probe):
 
 
 def _main_stack() -> Stack:
-    frames = other_stacks().get(threading.main_thread().ident or 0)
+    frames = other_stacks().get(threading._main_thread.ident or 0)  # type: ignore[attr-defined]
     return stack_of(frames) if frames and not frames[0].f_code.co_filename.startswith(OWN_FOLDER) else ()

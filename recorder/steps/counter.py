@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-SOURCES = ("model", "backward", "optimizer", "batch", "explicit")
+SOURCES = ("graph", "model", "backward", "optimizer", "batch", "explicit")
 """Worst first."""
 _RANKS = {source: rank for rank, source in enumerate(SOURCES)}
 # A GAN's or SAC's second optimizer takes turns with the first. One that runs this often alone leads.
@@ -14,10 +14,14 @@ _TAKEOVER = 3
 
 
 class StepCounter:
-    def __init__(self, on_source: Callable[[str], None], on_step: Callable[[int], None]) -> None:
+    def __init__(self, on_step: Callable[[str, int], None]) -> None:
+        """`on_step` gets the source and its count, which starts again with each better source."""
         self.source: str | None = None
+        self.divert: Callable[[str, object], bool] | None = None
+        """Asked first, where it is set. An event that it takes does not count."""
         self._rank = -1
-        self._on_source, self._on_step = on_source, on_step
+        self._steps = 0
+        self._on_step = on_step
         self._leader: weakref.ref[object] | None = None
         self._rivals: dict[int, int] = {}
 
@@ -30,12 +34,13 @@ class StepCounter:
             self._leader = weakref.ref(newcomer)
 
     def event(self, source: str, actor: object = None) -> None:
-        """`actor` is the optimizer or model. Only the leading one's events count."""
+        """`actor` is the optimizer, model or CUDA graph. Only the leading one's events count."""
+        if self.divert is not None and self.divert(source, actor):
+            return
         if source != self.source:
             if not self.accepts(source):
                 return
-            self.source, self._rank, self._leader = source, _RANKS[source], None
-            self._on_source(source)
+            self.source, self._rank, self._leader, self._steps = source, _RANKS[source], None, 0
         count = 1
         if actor is not None:
             leader = self._leader() if self._leader else None
@@ -46,4 +51,5 @@ class StepCounter:
                         return
                 self._leader = weakref.ref(actor)
             self._rivals.clear()
-        self._on_step(count)
+        self._steps = steps = self._steps + count
+        self._on_step(source, steps)

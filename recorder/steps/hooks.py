@@ -1,4 +1,4 @@
-"""Hooks on optimizers, backward, models and DataLoader workers.
+"""Hooks on optimizers, backward, models, CUDA graphs and DataLoader workers.
 
 Global module hooks would be simpler, but they make torch.compile recompile or fail.
 """
@@ -7,20 +7,22 @@ from __future__ import annotations
 
 import functools
 import sys
-import time
 import weakref
 from collections.abc import Callable, Sequence
-from threading import get_ident
 from types import FrameType
 from typing import Any
 
+from ..classes import module_of
 from ..imports import ImportWatcher
 from ..probe import Loop
 from ..stillness import other_stacks
+from ..unpatched import get_ident, interpreter, time
 from .counter import StepCounter
-from .patches import Patch, frame_evaluation, uncompiled
+from .patches import Announced, Patch, frame_evaluation, uncompiled
+from .replays import GraphReplays
 
 _HOOK_TRIES = 2000
+_getframe = interpreter._getframe
 
 Guard = Callable[..., None]
 """Calls a function with arguments, and lets no error out."""
@@ -40,6 +42,7 @@ class StepHooks:
         self._loop = loop
         self._torch: Any = sys.modules["torch"]
         self._counter, self._before_backward = counter, before_backward
+        self._imports, self._guard = imports, guard
         self._open = self._plain = True
         self._latest: weakref.ref[Any] | None = None
         self._optimizer_compiled = self._optimizer_seen = False
@@ -59,14 +62,17 @@ class StepHooks:
         self._call = call
         compiler = getattr(self._torch, "compiler", None)
         self._traced: Callable[[], bool] = getattr(compiler, "is_dynamo_compiling", _traced_by_old_dynamo)
+
+    def install(self) -> None:
         self._hook_optimizers()
         self._hook_backward()
         self._hook_workers()
+        GraphReplays(self._counter, self._call, self._traced).install(self._undo)
         if not hasattr(self._torch._C._autograd.SavedTensor, "data"):
             self._watch_packing()
-        if counter.accepts("model"):
+        if self._counter.accepts("model"):
             self._hook_models(self._torch.nn.Module)
-            imports.after("torch._dynamo", lambda: guard(self._give_way_to_dynamo))
+            self._imports.after("torch._dynamo", lambda: self._guard(self._give_way_to_dynamo))
 
     def unhook_models(self) -> None:
         while self._model_patches:
@@ -92,20 +98,26 @@ class StepHooks:
             if traced():
                 note_compiled()
             else:
-                call(stepped, optimizer, sys._getframe(1))
+                call(stepped, optimizer, _getframe(1))
 
         module = sys.modules["torch.optim.optimizer"]
-        if _may_change_hooks(module, ours=0):
-            handle = module.register_optimizer_step_post_hook(after_step)
-            self._undo.append(lambda: handle.remove() if _may_change_hooks(module, ours=1) else None)
+        for _ in range(_HOOK_TRIES):
+            if _may_change_hooks(module, ours=0):
+                break
+            time.sleep(0.002)
+        else:
+            return
+        handle = module.register_optimizer_step_post_hook(after_step)
+        # Where it cannot be taken off, it stays and does nothing.
+        self._undo.append(lambda: handle.remove() if _may_change_hooks(module, ours=1) else None)
 
     def _stepped(self, optimizer: Any, caller: FrameType) -> None:
         if self._latest is None or self._latest() is not optimizer:
-            self._latest = weakref.ref(optimizer)
-            if id(optimizer) not in self._loop.optimizers and self._counter.source == "optimizer":
+            if optimizer not in self._loop.optimizers and self._counter.source == "optimizer":
                 self._counter.succeed(optimizer, lambda leader: _trained(leader) == _trained(optimizer))
-            self._loop.optimizers[id(optimizer)] = optimizer
-            self._plain = type(optimizer).__module__.startswith("torch.optim.")
+            self._loop.optimizers[optimizer] = None
+            self._plain = module_of(type(optimizer)).startswith("torch.optim.")
+            self._latest = weakref.ref(optimizer)
         self._optimizer_seen = True
         # A subclass that calls `super().step()` fires the hook twice.
         if self._plain or not _is_nested(caller, 8):
@@ -121,8 +133,9 @@ class StepHooks:
         def backward(*args: Any, **kwargs: Any) -> Any:
             if traced() or task_id() != -1:
                 return original(*args, **kwargs)
-            running.add(thread := get_ident())
+            thread = get_ident()
             try:
+                running.add(thread)
                 if loop.stop_backward:
                     call(self._before_backward, args[0] if args else ())
                 result = original(*args, **kwargs)
@@ -132,7 +145,7 @@ class StepHooks:
                 raise
             finally:
                 running.discard(thread)
-            if self._optimizer_compiled or self._counter.source in (None, "model", "backward"):
+            if self._optimizer_compiled or self._counter.source in (None, "graph", "model", "backward"):
                 call(self._after_backward)
             return result
 
@@ -151,7 +164,7 @@ class StepHooks:
                 self._call(self._counter.event, "batch")
 
         for kind in (utils.fetch._MapDatasetFetcher, utils.fetch._IterableDatasetFetcher):
-            self._undo.append(Patch(kind, "fetch", _Announced(kind.fetch, fetching)).remove)
+            self._undo.append(Patch(kind, "fetch", Announced(kind.fetch, fetching)).remove)
 
     def _watch_packing(self) -> None:
         def packing(hooks: object) -> None:
@@ -159,7 +172,7 @@ class StepHooks:
 
         kind = self._torch.autograd.graph.saved_tensors_hooks
         uncompiled(packing)
-        self._undo.append(Patch(kind, "__enter__", _Announced(kind.__enter__, packing)).remove)
+        self._undo.append(Patch(kind, "__enter__", Announced(kind.__enter__, packing)).remove)
         self._loop.packs = False
 
     def _hook_models(self, kind: Any) -> None:
@@ -168,15 +181,15 @@ class StepHooks:
 
         @uncompiled
         def calling(model: object) -> None:
-            frame: FrameType | None = sys._getframe(2)
+            frame: FrameType | None = _getframe(2)
             if frame is not None and frame.f_code is entry:
                 while frame is not None and frame.f_code is not inside:
                     frame = frame.f_back
                 if frame is None:
                     self._call(self._counter.event, "model", model)
 
-        uncompiled(_Announced.__get__)
-        self._model_patches.append(Patch(kind, "_call_impl", _Announced(module._call_impl, calling)))
+        uncompiled(Announced.__get__)
+        self._model_patches.append(Patch(kind, "_call_impl", Announced(module._call_impl, calling)))
 
     def _give_way_to_dynamo(self) -> None:
         """From the first compilation on, count only the calls of compiled models, which it never traces."""
@@ -198,33 +211,17 @@ class StepHooks:
             self._model_patches.append(Patch(convert, "_compile", first_compile))
 
 
-class _Announced:
-    """A method that tells when it is looked up. Unlike a wrapper, it adds no frame to tracebacks."""
-
-    def __init__(self, function: Any, announce: Callable[[object], None]) -> None:
-        self._function, self._announce = function, announce
-
-    def __get__(self, instance: object, kind: type | None = None) -> Any:
-        if instance is not None:
-            self._announce(instance)
-        return self._function.__get__(instance, kind)
-
-
 def _trained(optimizer: Any) -> list[int]:
     return [id(parameter) for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _may_change_hooks(module: Any, ours: int) -> bool:
-    """Wait until no other thread is in a step: it raises if torch's hooks change while it calls them."""
-    for _ in range(_HOOK_TRIES):
-        if len(module._global_optimizer_post_hooks) <= ours or not any(
-            frame.f_code.co_name == "wrapper" and frame.f_globals is vars(module)
-            for stack in other_stacks().values()
-            for frame in stack
-        ):
-            return True
-        time.sleep(0.002)
-    return False
+    """Not while another thread is in a step: it raises if torch's hooks change while it calls them."""
+    return len(module._global_optimizer_post_hooks) <= ours or not any(
+        frame.f_code.co_name == "wrapper" and frame.f_globals is vars(module)
+        for stack in other_stacks().values()
+        for frame in stack
+    )
 
 
 def _is_nested(frame: FrameType, reach: int) -> bool:

@@ -25,6 +25,18 @@ class Patch:
                 setattr(self._owner, self._name, self._original)
 
 
+class Announced:
+    """A method that tells when it is looked up. Unlike a wrapper, it adds no frame to tracebacks."""
+
+    def __init__(self, function: Any, announce: Callable[[object], None]) -> None:
+        self._function, self._announce = function, announce
+
+    def __get__(self, instance: object, kind: type | None = None) -> Any:
+        if instance is not None:
+            self._announce(instance)
+        return self._function.__get__(instance, kind)
+
+
 def frame_evaluation() -> Any:
     return sys.modules["torch"]._C._dynamo.eval_frame
 

@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-import os
 import re
 import sys
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+from .descriptors import read_file
+
 _MALLINFO = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+_WRITABLE = re.compile(rb"^(\w+)-(\w+) rw.p", re.MULTILINE)
 
 
 def _read(name: str) -> bytes:
-    """The start of a file in /proc/self. No descriptor is kept, since the program may close it."""
-    try:
-        descriptor = os.open("/proc/self/" + name, os.O_RDONLY)
-        try:
-            return os.read(descriptor, 4096)
-        finally:
-            os.close(descriptor)
-    except OSError:
-        return b""
+    return read_file("/proc/self/" + name)
+
+
+def own_birth() -> int:
+    """What `lifetimes.birth` says of this process, without a call that the program can replace."""
+    fields = _read("stat").rpartition(b")")[2].split()
+    return int(fields[19]) if fields else 0
 
 
 def resident_and_data() -> tuple[int, int] | None:
@@ -41,11 +41,7 @@ def shared_bytes() -> int | None:
 
 def writable_ranges() -> list[tuple[int, int]]:
     """Start and end of the private writable mappings, in order."""
-    try:
-        with open("/proc/self/maps", "rb") as file:
-            ranges = re.findall(rb"^(\w+)-(\w+) rw.p", file.read(), re.MULTILINE)
-    except OSError:
-        return []
+    ranges = _WRITABLE.findall(_read("maps"))
     return [(int(start, 16), int(end, 16)) for start, end in ranges]
 
 

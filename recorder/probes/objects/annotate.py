@@ -7,6 +7,11 @@ import re
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
+from ...classes import (
+    bases_of,
+    module_of,
+    name_of,
+)
 from ...format import Frame
 from ...format.objects import UNREAD_BOUND
 from .edges import home, is_user_class
@@ -64,9 +69,9 @@ class Annotator:
     ) -> Reading | None:
         """None where this sample has read enough."""
         owner, scope = _owner(named), scopes.get(named.path)
-        bases = (owner if issubclass(type(owner), type) else type(owner)).__mro__
+        bases = bases_of(owner if issubclass(type(owner), type) else type(owner))
         # What a function has captured, or has as a default, is a variable.
-        classes = tuple(base.__name__ for base in bases) if named.name[0] == "." else None
+        classes = tuple(name_of(base) for base in bases) if named.name[0] == "." else None
         if (key := (name, scope, classes)) not in self._readings:
             if self._allowance <= 0 or len(self._readings) >= _MOST_READINGS:
                 return None
@@ -112,7 +117,7 @@ def _best_lines(statements: list[Statement]) -> list[Frame]:
 def _length(value: Any, axis: int, search: Search) -> int:
     """Of a tensor or an array."""
     kind = search.tensor if issubclass(type(value), search.tensor) else type(value)
-    shape = kind.shape.__get__(value) if kind.__module__ in ("torch", "numpy") else ()
+    shape = kind.shape.__get__(value) if module_of(kind) in ("torch", "numpy") else ()
     return int(shape[axis]) if -len(shape) <= axis < len(shape) else 0
 
 

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-import gc
 import itertools
 import sys
-import time
 import types
 import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
+from ...classes import (
+    bases_of,
+    has_member,
+    module_of,
+    name_of,
+    takes_weak_references,
+)
 from ...frames import OWN_FOLDER
 from ...probe import Origin
+from ...unpatched import gc, interpreter, time
 from .edges import is_user_class, spread
 from .libraries import Libraries
 from .roots import LIBRARY_COST, Root, namespace
@@ -51,7 +57,7 @@ class Census:
         """Iterators that only a running `for` holds, and that have turned out to keep tensors."""
         self._loops = [loop for loop in self._loops if loop() is not None]
         for iterator in (loop() for loop in self._loops):
-            yield Root(f"the {type(iterator).__name__} of a running loop", iterator, "user", LIBRARY_COST)
+            yield Root(f"the {name_of(type(iterator))} of a running loop", iterator, "user", LIBRARY_COST)
 
     def unreached(self, search: Search) -> list[Any]:
         kinds = [search.tensor]
@@ -65,7 +71,9 @@ class Census:
         plain = [t for t in tensors if t.requires_grad and t._base is None and t.is_leaf]
         # Ours are the two lists, the loop and the call. One more may be the tensor's own, from C++.
         leaves = [
-            t for t in plain if getattr(gradient(t), "requires_grad", False) and sys.getrefcount(t) <= 5
+            t
+            for t in plain
+            if getattr(gradient(t), "requires_grad", False) and interpreter.getrefcount(t) <= 5
         ]
         if leaves:
             search.push(search.root(_GRAD_CYCLE, "grad-cycle"), [(leaf, 1.0) for leaf in leaves])
@@ -147,12 +155,12 @@ class Census:
     def _name_loop(self, found: dict[int, Any], refers_to: dict[int, set[int]], count: int) -> _Name | None:
         """A `for` keeps its iterator on the interpreter's stack, which the collector does not show."""
         tops = found.keys() - set().union(*refers_to.values())
-        if not any(hasattr(type(found[top]), "__next__") for top in tops):
+        if not any(has_member(type(found[top]), "__next__") for top in tops):
             return None
-        iterators = [value for value in found.values() if hasattr(type(value), "__next__")]
+        iterators = [value for value in found.values() if has_member(type(value), "__next__")]
         if any(type(value) is itertools.cycle for value in iterators):
             return _Name("loop", "the itertools.cycle of a running loop", "", count)
-        outermost = next((value for value in iterators[::-1] if type(value).__weakrefoffset__), None)
+        outermost = next((value for value in iterators[::-1] if takes_weak_references(type(value))), None)
         if outermost is not None and len(self._loops) < _MOST_LOOPS:
             self._loops.append(weakref.ref(outermost))
         return _Name("unknown", _UNKNOWN, "", 0 if outermost is not None else count)
@@ -187,7 +195,7 @@ def _reaches(refers_to: dict[int, set[int]], start: int, goal: int) -> bool:
 def _is_ours(value: object) -> bool:
     if type(value) is types.FrameType:
         return value.f_code.co_filename.startswith(OWN_FOLDER)
-    return type(value).__module__.startswith(__package__)
+    return module_of(type(value)).startswith(__package__)
 
 
 def _describe(value: Any) -> str:
@@ -196,6 +204,6 @@ def _describe(value: Any) -> str:
         return f"cycle through function {value.__qualname__.replace('<locals>.', '')}"
     if kind is types.FrameType:
         return f"cycle through a finished call of {value.f_code.co_name}()"
-    if any(base.__name__ == "FunctionCtx" for base in kind.__mro__):
-        return f"cycle through {kind.__name__} ctx"
-    return f"cycle through {kind.__name__}"
+    if any(name_of(base) == "FunctionCtx" for base in bases_of(kind)):
+        return f"cycle through {name_of(kind)} ctx"
+    return f"cycle through {name_of(kind)}"

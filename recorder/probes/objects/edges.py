@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import _thread
 import functools
-import gc
 import sys
 import types
 from collections import deque
@@ -12,7 +11,20 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
+from ...classes import (
+    HEAP_TYPE,
+    bases_of,
+    flags_of,
+    ids,
+    members_of,
+    module_of,
+    name_of,
+    qualified_name_of,
+    size_of,
+)
 from ...frames import OWN_FOLDER, is_user_file
+from ...interruptions import reraise_if_interruption
+from ...unpatched import gc
 from .roots import MAIN, namespace
 from .slots import Fill, fill
 from .variables import variables
@@ -21,7 +33,7 @@ BLOCK = 16
 """Of a large container, runs of this many neighbours are looked at."""
 _NAMED_KEYS, _NAMED_ITEMS = 32, 8
 _LONGEST_ITERATION = 20_000
-_IMMUTABLE_TYPE, _HEAP_TYPE, _HAS_GC = 1 << 8, 1 << 9, 1 << 14
+_IMMUTABLE_TYPE, _HAS_GC = 1 << 8, 1 << 14
 _CACHE = type(functools.lru_cache(len))
 _OBJECT_HEADER = 16
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque)
@@ -48,33 +60,36 @@ def spread(length: int, limit: int) -> Sequence[int]:
 
 def home(kind: type) -> str:
     """The file that defines a class, or nothing."""
-    name = vars(kind).get("__module__")
-    file = namespace(sys.modules.get(name)).get("__file__") if type(name) is str else None
-    return file if type(file) is str and kind.__flags__ & _HEAP_TYPE else ""
+    name = module_of(kind)
+    file = namespace(sys.modules.get(name)).get("__file__")
+    return file if type(file) is str and flags_of(kind) & HEAP_TYPE else ""
 
 
 def is_user_class(kind: type) -> bool:
     file = home(kind)
-    return vars(kind).get("__module__") in MAIN or (file.endswith(".py") and is_user_file(file))
+    return module_of(kind) in MAIN or (file.endswith(".py") and is_user_file(file))
 
 
 def _has_native_fields(kind: type) -> bool:
-    native = kind.__flags__ & _IMMUTABLE_TYPE or "__pyx_vtable__" in vars(kind)
-    return bool(native and kind.__flags__ & _HAS_GC)
+    native = flags_of(kind) & _IMMUTABLE_TYPE or "__pyx_vtable__" in members_of(kind)
+    return bool(native and flags_of(kind) & _HAS_GC)
 
 
 class Layout:
     """How to read the instances of one class."""
 
     def __init__(self, kind: type) -> None:
-        bases = kind.__mro__
-        self.container: Any = next((base for base in _CONTAINERS if base in bases), None)
+        bases = bases_of(kind)
+        base_ids = ids(*bases)
+        self.container: Any = next((base for base in _CONTAINERS if id(base) in base_ids), None)
         self.opaque = issubclass(kind, _ENDS) or home(kind).startswith(OWN_FOLDER)
-        self.size = kind.__basicsize__ + _OBJECT_HEADER
-        self._fields = next((vars(base)["_fields"] for base in bases if "_fields" in vars(base)), None)
-        self._special = next((read for base, read in _SPECIAL.items() if base in bases), None)
-        self._module = any(base.__module__ == "torch.nn.modules.module" for base in bases)
-        python = [vars(base) for base in bases if base.__flags__ & _HEAP_TYPE]
+        self.size = size_of(kind) + _OBJECT_HEADER
+        self._fields = next(
+            (members_of(base)["_fields"] for base in bases if "_fields" in members_of(base)), None
+        )
+        self._special = next((read for base, read in _SPECIAL.items() if id(base) in base_ids), None)
+        self._module = any(module_of(base) == "torch.nn.modules.module" for base in bases)
+        python = [members_of(base) for base in bases if flags_of(base) & HEAP_TYPE]
         self._slots = [
             (name, slot)
             for names in python
@@ -82,13 +97,13 @@ class Layout:
             for name, slot in names.items()
             if type(slot) is types.MemberDescriptorType
         ]
-        found = next((vars(base)["__dict__"] for base in bases if "__dict__" in vars(base)), None)
-        plain = type(found) in (types.GetSetDescriptorType, types.MemberDescriptorType)
-        self._dict = found if plain and type not in bases else None
+        found = next((members_of(base)["__dict__"] for base in bases if "__dict__" in members_of(base)), None)
+        plain = id(type(found)) in ids(types.GetSetDescriptorType, types.MemberDescriptorType)
+        self._dict = found if plain and id(type) not in base_ids else None
         # A class in Python may build on one in C or Cython, whose fields only the collector shows.
         hidden = not (self._slots or self._dict) or any(map(_has_native_fields, bases))
-        self._referents = hidden and not (self.container or self._special) and bool(kind.__flags__ & _HAS_GC)
-        self._class = kind if "<locals>" in kind.__qualname__ and is_user_class(kind) else None
+        self._referents = hidden and not (self.container or self._special) and bool(flags_of(kind) & _HAS_GC)
+        self._class = kind if "<locals>" in qualified_name_of(kind) and is_user_class(kind) else None
 
     def attributes(self, instance: Any) -> dict[str, Any]:
         return {**(self._dict.__get__(instance) if self._dict else {}), **self.slots(instance)}
@@ -98,8 +113,8 @@ class Layout:
         for name, slot in self._slots:
             try:
                 found[name] = slot.__get__(instance)
-            except AttributeError:
-                continue
+            except AttributeError as error:
+                reraise_if_interruption(error)
         return found
 
     def edges(self, instance: Any, limit: int) -> Iterator[Edge]:
@@ -155,8 +170,8 @@ def named(attributes: dict[str, Any]) -> Iterator[Edge]:
 def _module_parts(attributes: dict[str, Any]) -> Iterator[Edge]:
     """As the user writes them: `model[0].weight`, not `model._modules['0']._parameters['weight']`."""
     for part in _MODULE_PARTS:
-        if isinstance(attributes.get(part), dict):
-            for name, value in list(attributes.pop(part).items()):
+        if issubclass(type(attributes.get(part)), dict):
+            for name, value in list(dict.items(attributes.pop(part))):
                 yield Edge(f"[{name}]" if str(name).isdigit() else f".{name}", (value,), cost=0.5)
 
 
@@ -189,7 +204,7 @@ def _referents(instance: object, limit: int, named: set[int]) -> Iterator[Edge]:
         # A link to the next block of items does not stand for others, as the items do.
         yield from _some("[*]", [target for target in found if type(target) is not type(instance)], limit)
         found = [target for target in found if type(target) is type(instance)][:_NAMED_ITEMS]
-    yield from (Edge(f".<{type(target).__name__}>", (target,)) for target in found)
+    yield from (Edge(f".<{name_of(type(target))}>", (target,)) for target in found)
 
 
 def _thread_local(local: object, limit: int) -> Iterator[Edge]:
@@ -221,8 +236,8 @@ def _function(function: Any, limit: int) -> Iterator[Edge]:
 
 
 def _class(kind: type, limit: int) -> Iterator[Edge]:
-    for base in filter(is_user_class, kind.__mro__):
-        for name, value in list(vars(base).items()):
+    for base in filter(is_user_class, bases_of(kind)):
+        for name, value in list(members_of(base).items()):
             if name in ("__init__", "__call__", "__getitem__") or not name.startswith(("__", "_abc_")):
                 yield Edge("." + name, (value,))
 
@@ -247,7 +262,9 @@ def _traceback(traceback: types.TracebackType | None, limit: int) -> Iterator[Ed
 
 
 def _fields(base: type, *names: str) -> Callable[[Any, int], Iterator[Edge]]:
-    return lambda instance, limit: (Edge("." + name, (vars(base)[name].__get__(instance),)) for name in names)
+    return lambda instance, limit: (
+        Edge("." + name, (members_of(base)[name].__get__(instance),)) for name in names
+    )
 
 
 def _frame_of(name: str) -> Callable[[Any, int], Iterator[Edge]]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 import sys
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ...unpatched import interpreter
 from .search import Entry
 from .storages import Storage, Storages
 from .tree import Holder
@@ -78,7 +79,7 @@ class Graphs:
     def finish(self) -> None:
         self.drawings, self._claimed = {}, {}
         self.complete, self.unsure = True, False
-        self._chains = {path: c for path, c in self._chains.items() if sys.getrefcount(c.anchor) > 2}
+        self._chains = {path: c for path, c in self._chains.items() if interpreter.getrefcount(c.anchor) > 2}
 
     def share_out(
         self,
@@ -87,8 +88,9 @@ class Graphs:
         deadline: float,
         losses: Sequence[Any],
         unpack: bool,
+        backward_runs: Callable[[], bool],
     ) -> None:
-        walk = Walk(deadline, _MOST_NODES * (3 if losses else 1), unpack)
+        walk = Walk(deadline, _MOST_NODES * (3 if losses else 1), unpack, backward_runs)
         try:
             now = sys.modules["torch"]._C._autograd._get_sequence_nr()
             ends = [node for loss in losses if (node := walk.start_at(loss))]
@@ -211,7 +213,7 @@ class Graphs:
         known = self._chains.get(holder.path)
         # Where the tensors themselves get more or fewer, that is the growth, and not a chain's.
         if known is not None and (
-            sys.getrefcount(known.anchor) <= 2 or known.tensors != round(holder.attached)
+            interpreter.getrefcount(known.anchor) <= 2 or known.tensors != round(holder.attached)
         ):
             known = None
         holder.chained = known is not None and holder.path in self._carriers

@@ -7,10 +7,16 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from ...classes import (
+    ids,
+    members_of,
+    module_of,
+    name_of,
+)
 from .roots import LIBRARY_COST, MAIN, Root, namespace
 
 _MOST = 24
-_CONTAINERS = frozenset((list, dict, set, deque, OrderedDict, defaultdict))
+_CONTAINERS = ids(list, dict, set, deque, OrderedDict, defaultdict)
 # These grow because of imports and of what the recorder itself does.
 _SKIPPED = ("sys", "linecache", "re", "importlib", "typing", "recorder", "_memviewer_recorder", *MAIN)
 
@@ -33,9 +39,9 @@ class Libraries:
                 self._add((module, name))
 
     def add_class(self, kind: type, targets: Collection[int]) -> None:
-        for name, value in list(vars(kind).items()):
+        for name, value in list(members_of(kind).items()):
             if id(value) in targets:
-                self._add((kind.__module__, kind.__name__, name))
+                self._add((module_of(kind), name_of(kind), name))
 
     def sweep(self, least: int) -> None:
         """Take up the containers in modules and classes that gained `least` items since the last sweep."""
@@ -51,7 +57,7 @@ class Libraries:
         for module, *attributes in self._names:
             value: Any = namespace(sys.modules.get(module)).get(attributes[0])
             if len(attributes) > 1:
-                value = vars(value).get(attributes[1]) if issubclass(type(value), type) else None
+                value = members_of(value).get(attributes[1]) if issubclass(type(value), type) else None
             yield Root("global " + ".".join((module, *attributes)), value, "library", LIBRARY_COST / 2)
 
 
@@ -61,10 +67,10 @@ def _containers() -> Iterator[tuple[Name, Any]]:
             continue
         for name, value in list(namespace(module).items()):
             kind = type(value)
-            if kind in _CONTAINERS:
+            if id(kind) in _CONTAINERS:
                 if name[:2] != "__":
                     yield (module_name, name), value
             elif kind is type and vars(value).get("__module__") == module_name:
                 for attribute, held in list(vars(value).items()):
-                    if type(held) in _CONTAINERS and attribute[:2] != "__":
+                    if id(type(held)) in _CONTAINERS and attribute[:2] != "__":
                         yield (module_name, name, attribute), held

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
-import weakref
-from collections.abc import Iterator
-from threading import get_ident
 from typing import Any
 
+from ...classes import (
+    name_of,
+)
 from ...frames import is_user_file
 from ...probe import Host, Origin, Probe, Sample
+from ...stillness import has_gil
+from ...unpatched import get_ident, interpreter
+from ...weak import WeakTable
 from ..allocations import Allocations
 from . import rows
 from .annotate import Annotator
@@ -44,7 +46,7 @@ class Objects(Probe):
         """Apart, since within a step every tensor is built upon, and would seem to carry a chain."""
         self._annotator = Annotator()
         self._trends = {False: Trends(), True: Trends()}
-        self._first_seen: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._first_seen: WeakTable[int] = WeakTable()
         self._samples = self._next_census = self._unreached = 0
         self._unexplained = 0.0
         self._sweep: tuple[int, int] | None = None
@@ -52,9 +54,12 @@ class Objects(Probe):
         self._highest = 0
         self._blind = False
         self._locators: list[Probe] = []
+        if not has_gil():
+            host.gap(self.name, "objects cannot be searched safely while Python runs without the GIL")
 
     def on_restart(self) -> None:
-        self._first_seen = weakref.WeakKeyDictionary(dict.fromkeys(self._first_seen, 0))
+        for storage in self._first_seen.living():
+            self._first_seen[storage] = 0
         self._sweep = None
         self._graphs = self._stepped_graphs = Graphs()
 
@@ -64,8 +69,8 @@ class Objects(Probe):
             origin = probe.origin(device, address) or origin
         # Before torch 2.2 a storage gets a new Python object each time, which would make it look new.
         if origin.step is None and sys.modules["torch"].__version__[:4] != "2.1.":
-            if len(self._first_seen) < _MOST_REMEMBERED:
-                self._first_seen.setdefault(storage, self.host.step)
+            if storage not in self._first_seen and len(self._first_seen) < _MOST_REMEMBERED:
+                self._first_seen[storage] = self.host.step
             return Origin(origin.stack, self._first_seen.get(storage))
         if origin.step is None and device == "cpu" and Allocations.older:
             return Origin((), 0)  # After an attach, what the hook has not seen was most likely there before.
@@ -86,7 +91,10 @@ class Objects(Probe):
         return live > self._highest + max(self._highest // 100, 8 * _NOTABLE)
 
     def on_sample(self, sample: Sample) -> None:
+        if not has_gil():
+            return
         self._samples += 1
+        self._first_seen.prune()
         self._locators = [probe for probe in self.host.probes if type(probe).origin is not Probe.origin]
         if sample.trigger != "exit":
             lasting = {
@@ -100,43 +108,51 @@ class Objects(Probe):
         search = Search(Storages(self._locate), sample.deadline, frames)
         self._sweep_libraries(sample)
         names = [*roots(frames, namespaces), *self._libraries.roots(), *self._census.roots()]
-        for optimizer in list(self.host.loop.optimizers.values()):
+        for optimizer in self.host.loop.optimizers.living():
             names.append(
-                Root(f"the {type(optimizer).__name__} optimizer", optimizer, "library", LIBRARY_COST * 2)
+                Root(f"the {name_of(type(optimizer))} optimizer", optimizer, "library", LIBRARY_COST * 2)
             )
         known = [*(frame.f_code.co_filename for frame in frames), *self._modules.files]
         files = [file for file in dict.fromkeys(known) if is_user_file(file)]
         try:
-            with _undisturbed():
-                for root in names:
-                    search.add(root)
-                search.run()
-                self._walk_graphs(search, sample)
-                unexplained = self._take_census(search, sample)
-                self._report(search, sample, names, files, unexplained)
+            for root in names:
+                search.add(root)
+            search.run()
+            self._walk_graphs(search, sample)
+            unexplained = self._take_census(search, sample)
+            self._report(search, sample, names, files, unexplained)
         finally:
             self._graphs.finish()
             dismantle(descend(list(search.roots.values())))
 
     def _sweep_libraries(self, sample: Sample) -> None:
-        blocks = sample.summary["python_blocks"] = sys.getallocatedblocks()
+        blocks = sample.summary["python_blocks"] = interpreter.getallocatedblocks()
         if self._sweep is None or sample.step <= 4:
             self._sweep = (sample.step, blocks)
         step, before = self._sweep
         if sample.step >= 2 * step > 0 and blocks - before >= max(2 * (sample.step - step), _NOTABLE_OBJECTS):
             self._libraries.sweep(least=max((sample.step - step) // 16, 2))
-            self._sweep = (sample.step, sys.getallocatedblocks())
+            self._sweep = (sample.step, interpreter.getallocatedblocks())
 
     def _walk_graphs(self, search: Search, sample: Sample) -> None:
         attached, search.attached = search.attached, {}
-        if self.host.loop.in_backward - {get_ident()}:
-            # Backward frees saved tensors without the GIL, under our feet.
+        if self._backward_runs():
             search.complete = self._graphs.complete = False
         elif attached:
             losses = [graph_subject(loss) for loss in sample.losses if issubclass(type(loss), search.tensor)]
             self._graphs.share_out(
-                attached, search.storages, sample.deadline + 0.1, losses, self._must_unpack()
+                attached,
+                search.storages,
+                sample.deadline + 0.1,
+                losses,
+                self._must_unpack(),
+                self._backward_runs,
             )
+
+    def _backward_runs(self) -> bool:
+        """On another thread. It frees saved tensors without the GIL, under our feet."""
+        running = self.host.loop.in_backward
+        return bool(running) and running != {get_ident()}
 
     def _must_unpack(self) -> bool:
         """An older torch shows a saved tensor only by unpacking it, which is safe where no hook packed it."""
@@ -231,13 +247,3 @@ def _may_accumulate(holder: Holder, own: dict[Holder, float]) -> bool:
     """A container, the head of a linked list, or a single value that is itself large."""
     linked = any(child.objects > holder.objects + 1 for child in holder.children.values())
     return holder.container or (holder.objects <= 4 and (linked or own[holder] > holder.retained / 2))
-
-
-@contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
-    """Keep our look at tensors from running the program's subclasses and modes."""
-    core = getattr(sys.modules.get("torch"), "_C", None)
-    with contextlib.ExitStack() as stack:
-        if core is not None:
-            stack.enter_context(core.DisableTorchFunction())
-        yield

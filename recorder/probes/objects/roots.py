@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ...frames import OWN_FOLDER, is_user_file
 from ...stillness import callers, other_stacks
+from ...unpatched import interpreter
 from .variables import variables
 
 LIBRARY_COST = 30.0
@@ -63,18 +64,14 @@ class UserModules:
 def running_frames(error: BaseException | None) -> list[FrameType]:
     """The frames of every thread, and those that a fatal exception came through. Outermost first."""
     # Not this very frame: one that refers to itself would keep its callers' variables until a collection.
-    stacks = [callers(sys._getframe(1))]
-    # Reading the variables of a frame that a debugger has stopped would undo edits to them.
-    stacks += [
-        [f for f in s if f.f_trace is None or sys.version_info >= (3, 13)] for s in other_stacks().values()
-    ]
+    stacks = [callers(interpreter._getframe(1)), *other_stacks().values()]
     frames = [
         frame
         for stack in stacks
         for frame in stack[::-1][:_DEEPEST_STACK]
         if not frame.f_code.co_filename.startswith(OWN_FOLDER)
     ]
-    traceback = error.__traceback__ if error else None
+    traceback = None if error is None else error.__traceback__
     while traceback is not None and len(frames) < 10 * _DEEPEST_STACK:
         frames.append(traceback.tb_frame)
         traceback = traceback.tb_next

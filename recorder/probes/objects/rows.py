@@ -6,6 +6,9 @@ import heapq
 from collections.abc import Iterable
 from typing import Any
 
+from ...classes import (
+    name_of,
+)
 from ...format import Frame
 from ...format.objects import CATEGORIES
 from ...probe import Sample
@@ -23,6 +26,9 @@ _LONGEST_PATH = 400
 def categorise(search: Search) -> dict[str, float]:
     """Tell parameters, gradients and optimizer state from the rest. Returns trainable bytes by device."""
     trainable: dict[str, float] = {}
+
+    def attributes(value: Any) -> dict[str, Any]:
+        return search.layout(type(value)).attributes(value)
 
     def label(value: Any, category: str, module: str) -> list[Storage]:
         if not issubclass(type(value), search.tensor):
@@ -46,17 +52,17 @@ def categorise(search: Search) -> dict[str, float]:
 
     owners: dict[int, str] = {}
     for module, holder in search.modules:
-        for parameter in list(vars(module).get("_parameters", {}).values()):
+        for parameter in list(attributes(module).get("_parameters", {}).values()):
             if issubclass(type(parameter), search.tensor):
                 name = owners.setdefault(id(parameter), holder.path.rpartition(" ")[2])
                 label_parameter(parameter, name)
     for optimizer in search.optimizers:
-        for group in vars(optimizer).get("param_groups", ()):
+        for group in attributes(optimizer).get("param_groups", ()):
             for parameter in group["params"]:
                 if id(parameter) not in owners:
                     label_parameter(parameter, "")
-        for parameter, state in list(vars(optimizer).get("state", {}).items()):
-            for value in list(state.values()) if isinstance(state, dict) else ():
+        for parameter, state in list(attributes(optimizer).get("state", {}).items()):
+            for value in list(state.values()) if issubclass(type(state), dict) else ():
                 for item in value if type(value) is list else (value,):
                     label(item, "optimizer", owners.get(id(parameter), ""))
     return trainable
@@ -92,7 +98,7 @@ def add_holders(sample: Sample, holders: list[Holder], lines: dict[Holder, list[
             parent=numbers[holder.parent] if holder.parent else None,
             path=_shortened(holder.path),
             name=holder.name[:_LONGEST_PATH],
-            type=holder.kind.__name__ if holder.kind else "",
+            type=name_of(holder.kind) if holder.kind is not None else "",
             origin=holder.origin,
             items=round(holder.items) if holder.container else None,
             bound=holder.bound,

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import builtins
-import gc
 import heapq
 import io
 import sys
-import time
 from collections import OrderedDict, deque
 from collections.abc import Iterable
 from types import FrameType, FunctionType
 from typing import Any
 
+from ...classes import (
+    ids,
+    module_of,
+)
+from ...interruptions import reraise_if_interruption
 from ...stillness import is_being_set
+from ...unpatched import gc, interpreter, time
 from .edges import BLOCK, Edge, Layout, capacity, named, spread
 from .roots import Root
 from .slots import fill
@@ -31,9 +35,9 @@ _TENSOR_HEADER = 380
 _ARRAY_HEADER = 128
 # An optimizer refers to the parameters too, but users know them by the model's path.
 _OPTIMIZER_COST = 15.0
-_NUMBERS = frozenset((int, float, complex, bool))
-_TEXTS = frozenset((str, bytes, bytearray))
-_PLAIN = frozenset((list, tuple, dict, set, OrderedDict, deque))
+_NUMBERS = ids(int, float, complex, bool)
+_TEXTS = ids(str, bytes, bytearray)
+_PLAIN = ids(list, tuple, dict, set, OrderedDict, deque)
 
 Entry = tuple[Any, float]
 """An object, and how many it stands for."""
@@ -62,7 +66,7 @@ class Search:
         self._pending: dict[Holder, list[Entry]] = {}
         self._queue: list[tuple[float, int, Holder]] = []
         self._turns = 0
-        self._layouts: dict[type, Layout] = {}
+        self._layouts: dict[int, Layout] = {}
         self.tensor = loaded_class("torch", "Tensor")
         self._module = loaded_class("torch.nn", "Module")
         self._optimizer = loaded_class("torch.optim", "Optimizer")
@@ -75,7 +79,7 @@ class Search:
 
     def add(self, root: Root) -> None:
         kind = type(root.value)
-        small = kind in _NUMBERS or (kind in _TEXTS and len(root.value) < _LARGE_ATOM)
+        small = id(kind) in _NUMBERS or (id(kind) in _TEXTS and len(root.value) < _LARGE_ATOM)
         if (
             root.value is not None
             and not small
@@ -113,18 +117,20 @@ class Search:
                 elif id(value) not in self._skipped:
                     try:
                         self._visit(holder, value, weight, limit)
-                    except Exception:
+                    except Exception as error:
+                        reraise_if_interruption(error)
                         holder.estimated = True  # One odd or changing object must not cost the sample.
 
     def layout(self, kind: type) -> Layout:
-        if (layout := self._layouts.get(kind)) is None:
-            layout = self._layouts[kind] = Layout(kind)
+        if (layout := self._layouts.get(id(kind))) is None:
+            layout = self._layouts[id(kind)] = Layout(kind)
+            self._kept.append(kind)
         return layout
 
     def _visit(self, holder: Holder, value: Any, weight: float, limit: int) -> None:
         kind = type(value)
         if weight > 1:
-            weight, holder.estimated = share(weight, sys.getrefcount(value) - 4), True
+            weight, holder.estimated = share(weight, interpreter.getrefcount(value) - 4), True
         self.seen[id(value)] = holder
         self._kept.append(value)
         holder.objects += weight
@@ -138,8 +144,8 @@ class Search:
         elif kind is io.StringIO and not value.closed:
             holder.python_bytes += value.tell() * weight  # It leaves its buffer out of its size.
             holder.note_items(value.tell(), None, weight)
-        elif kind in _TEXTS or kind.__module__ in ("array", "_io"):
-            holder.python_bytes += sys.getsizeof(value) * weight
+        elif id(kind) in _TEXTS or module_of(kind) in ("array", "_io"):
+            holder.python_bytes += interpreter.getsizeof(value) * weight
         else:
             self._visit_object(holder, value, weight, limit)
 
@@ -150,7 +156,7 @@ class Search:
             self.modules.append((value, holder))
         elif issubclass(kind, self._optimizer):
             self.optimizers.append(value)
-            _prepare_optimizer(holder, vars(value).get("param_groups", ()))
+            _prepare_optimizer(holder, layout.attributes(value).get("param_groups", ()))
         size = layout.size
         if (filled := capacity(value, layout)) is not None:
             holder.note_items(*filled, weight)
@@ -171,15 +177,15 @@ class Search:
             holder.estimated |= scale > 1
             for target in targets:
                 kind = type(target)
-                number = kind in _NUMBERS or (kind not in _PLAIN and issubclass(kind, self._scalar))
-                if number or (kind in _TEXTS and len(target) < _LARGE_ATOM):
+                number = id(kind) in _NUMBERS or (id(kind) not in _PLAIN and issubclass(kind, self._scalar))
+                if number or (id(kind) in _TEXTS and len(target) < _LARGE_ATOM):
                     # Split among those who refer to it. Three of the references are ours.
-                    owners = max(sys.getrefcount(target) - 3, 1)
-                    size = sys.getsizeof(target) * each / owners
+                    owners = max(interpreter.getrefcount(target) - 3, 1)
+                    size = interpreter.getsizeof(target) * each / owners
                     holder.python_bytes += size
                     holder.number_bytes += size if number else 0
                     only_numbers &= number or owners > 2
-                elif target is not None and (target if kind in _PLAIN else not _is_inert(target)):
+                elif target is not None and (target if id(kind) in _PLAIN else not _is_inert(target)):
                     entries.append((target, each))
             if entries:
                 only_numbers = False
@@ -189,7 +195,7 @@ class Search:
     def _descend(self, holder: Holder, name: str, cost: float, entries: list[Entry]) -> None:
         # Fold `node.next.next` and `node.children[*].children[*]` into one path each.
         kind = type(entries[0][0])
-        if name not in holder.children and kind not in _PLAIN and not issubclass(kind, self._module):
+        if name not in holder.children and id(kind) not in _PLAIN and not issubclass(kind, self._module):
             above: Holder | None = holder
             for _ in range(3):
                 if above is not None and above.name == name and above.kind is kind:
@@ -284,7 +290,7 @@ def _is_inert(value: Any) -> bool:
     if value.__closure__ and value.__code__.co_freevars != ("__class__",):
         return False
     return all(
-        item is None or type(item) in _NUMBERS or type(item) is str for item in value.__defaults__ or ()
+        item is None or id(type(item)) in _NUMBERS or type(item) is str for item in value.__defaults__ or ()
     )
 
 

@@ -6,7 +6,10 @@ from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ...classes import ids
+
 _LOOKS = 64
+_NUMBERS = ids(int, float, bool)
 
 
 class Fill(NamedTuple):
@@ -25,7 +28,7 @@ def fill(item: Callable[[int], Any], length: int) -> Fill | None:
         return None
     places = [look * (length - 1) // (_LOOKS - 1) for look in range(_LOOKS)]
     used = [place for place in places if not is_blank(place)]
-    if len(used) == _LOOKS or (used and all(type(item(place)) in (int, float, bool) for place in used)):
+    if len(used) == _LOOKS or (used and all(id(type(item(place))) in _NUMBERS for place in used)):
         return None
     if used and used == places[: len(used)]:
         reach = bisect_left(range(length), True, used[-1], places[len(used)], key=is_blank)

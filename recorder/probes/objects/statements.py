@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ast
-import linecache
 import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from ...format import Frame
+from ...interruptions import reraise_if_interruption
+from ...sources import source_text
 from .limits import Limit, likely_limits, limits
 from .syntax import HOOKS, is_name, joins, last_name, mentions, rank, targets
 
@@ -40,13 +41,14 @@ class _Scope(NamedTuple):
 def read(file: str, name: str, function: str = "", classes: Collection[str] | None = None) -> Reading:
     """`name` is a global, a local of `function`, or an attribute of an object that is of `classes`."""
     reading = Reading([], [])
-    text = "".join(linecache.getlines(file))
+    text = source_text(file)
     if len(text) > _LARGEST_FILE or not any(word in text for word in (name, *HOOKS.get(name, ()))):
         return reading
     try:
         # Without escapes, or the parser would repeat its warnings about bad ones.
         scopes = list(_scopes(ast.parse(re.sub(r"\\[^\r\n]", "__", text)), "<module>", "", ()))
-    except (SyntaxError, ValueError, RecursionError):
+    except (SyntaxError, ValueError, RecursionError) as error:
+        reraise_if_interruption(error)
         return reading
     done = set()
     nodes: list[ast.AST] = []

@@ -6,7 +6,9 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ...interruptions import reraise_if_interruption
 from ...probe import Origin
+from ...unpatched import interpreter
 from .edges import BLOCK
 from .tree import Holder
 
@@ -56,8 +58,9 @@ class Storages:
                 device = str(storage.device)
                 if address and device != "meta":
                     yield (device, address), storage, part
-        except RuntimeError:
-            return  # Wrapper subclasses, MKLDNN and vmap tensors have no storage of their own.
+        except RuntimeError as error:
+            # Wrapper subclasses, MKLDNN and vmap tensors have no storage of their own.
+            reraise_if_interruption(error)
 
     def claim(self, tensor: Any, holder: Holder, weight: float, seen: int | None = None) -> list[Storage]:
         """Note a tensor's storages, and return those that are new. `seen` overrides the view's bytes."""
@@ -92,7 +95,7 @@ class Storages:
             return base_of(owner)
         record = self._arrays.get(id(owner))
         if record is None:
-            own = weight if owner is array else share(weight, sys.getrefcount(owner))
+            own = weight if owner is array else share(weight, interpreter.getrefcount(owner))
             record = self._arrays[id(owner)] = Storage("", 0, size_of(owner), owner, holder, own)
             holder.python_bytes += record.size * own
         record.covered += size_of(array) * weight / record.weight
@@ -110,7 +113,7 @@ def _sparse_parts(torch: Any, tensor: Any, layout: str) -> tuple[Any, ...]:
         return ()
     if layout.endswith("coo"):
         return tensor._indices(), tensor._values()
-    with torch.no_grad():
+    with torch._C._AutoDispatchBelowAutograd():  # `no_grad` is Python, and an interruption can skip its exit.
         if layout.endswith("r"):
             return tensor.crow_indices(), tensor.col_indices(), tensor.values()
         return tensor.ccol_indices(), tensor.row_indices(), tensor.values()

@@ -7,6 +7,13 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from ...classes import (
+    bases_of,
+    has_member,
+    ids,
+    members_of,
+)
+from ...interruptions import reraise_if_interruption
 from .roots import Root
 from .search import Search
 
@@ -32,16 +39,16 @@ class Values:
     def number(self, node: ast.expr) -> float | None:
         """None for what is known not to be one, such as a capacity of `None`."""
         value = self._value(node)
-        return float(value) if type(value) in (int, float) and abs(value) < 1e18 else None
+        return float(value) if id(type(value)) in ids(int, float) and abs(value) < 1e18 else None
 
     def _attribute(self, value: Any, name: str) -> Any:
         kind = type(value)
-        bases = value.__mro__ if issubclass(kind, type) else kind.__mro__
-        known = {key: held for base in reversed(bases) for key, held in vars(base).items()}
+        bases = bases_of(value if issubclass(kind, type) else kind)
+        known = {key: held for base in reversed(bases) for key, held in members_of(base).items()}
         known |= self._search.layout(kind).attributes(value)
         if issubclass(kind, dict) and dict.__contains__(value, name):  # a config with dotted access
             return dict.__getitem__(value, name)
-        if hasattr(type(known.get(name)), "__get__") or (name not in known and "__getattr__" in known):
+        if has_member(type(known.get(name)), "__get__") or (name not in known and "__getattr__" in known):
             raise Unreadable
         return known.get(name)
 
@@ -62,7 +69,8 @@ class Values:
             numbers = self.number(node.left), self.number(node.right)
             try:
                 return None if None in numbers else _ARITHMETIC[type(node.op)](*numbers)
-            except ArithmeticError:
+            except ArithmeticError as error:
+                reraise_if_interruption(error)
                 return None
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and len(node.args) == 1:
             if node.func.id == "int":

@@ -9,10 +9,20 @@ from __future__ import annotations
 
 import heapq
 import sys
-import time
+from collections.abc import Callable
 from typing import Any
 
+from ...classes import (
+    has_member,
+    ids,
+    member_names,
+    name_of,
+)
+from ...interruptions import reraise_if_interruption
+from ...unpatched import interpreter, time
+
 _KEY = "memviewer"
+_SEQUENCES = ids(list, tuple)
 _MOST_WRAPPED = 1200
 """Along one chain. A 512 KiB stack overflows at about 2,000 to 5,000."""
 _RESERVE = 300
@@ -35,7 +45,7 @@ class Marks:
         return self._marks[-1]
 
     def height(self) -> int:
-        counts = [sys.getrefcount(mark) - 3 for mark in self._marks]
+        counts = [interpreter.getrefcount(mark) - 3 for mark in self._marks]
         self._marks = [mark for mark, count in zip(self._marks, counts, strict=True) if count > 0]
         return min(max((mark.height for mark in self._marks), default=0), sum(counts))
 
@@ -54,7 +64,7 @@ class Node:
 
     def __init__(self, real: Any, mark: Mark) -> None:
         self.real = real
-        self.type: str = type(real).__name__
+        self.type: str = name_of(type(real))
         self.leaf = self.type == "AccumulateGrad"
         self.inputs: list[Node] = []
         self.sequence: int = 0 if self.leaf else real._sequence_nr()
@@ -67,7 +77,9 @@ class Node:
 class Walk:
     """Nodes are taken newest first, so that what is copied has no holes."""
 
-    def __init__(self, deadline: float, most_nodes: int, unpack: bool) -> None:
+    def __init__(
+        self, deadline: float, most_nodes: int, unpack: bool, backward_runs: Callable[[], bool]
+    ) -> None:
         marks = _shared_marks()
         self.nodes: dict[int, Node] = {}
         self.complete = True
@@ -83,8 +95,8 @@ class Walk:
         self._waiting = 0
         """Fresh nodes in the queue. Any of them may lie on the deepest chain."""
         self._deepest = self._slack = 0
-        self._unpack = unpack
-        self._saved_names: dict[type, list[str]] = {}
+        self._unpack, self._backward_runs = unpack, backward_runs
+        self._saved_names: dict[int, list[str]] = {}
         self._tensor = sys.modules["torch"].Tensor
 
     def start_at(self, tensor: Any) -> Node | None:
@@ -155,23 +167,28 @@ class Walk:
     def _saved(self, real: Any) -> tuple[Any, ...]:
         """Raw access runs no unpack hook and no checkpoint's recomputation. An older torch has none."""
         kind = type(real)
-        if kind not in self._saved_names:
-            names = [name for name in dir(kind) if name.startswith("_raw_saved_")]
+        if id(kind) not in self._saved_names:
+            names = sorted(name for name in member_names(kind) if name.startswith("_raw_saved_"))
             if self._unpack:
-                custom = hasattr(kind, "saved_tensors")
+                custom = has_member(kind, "saved_tensors")
                 names = ["saved_tensors"] if custom else [name.removeprefix("_raw") for name in names]
-            self._saved_names[kind] = names
+            self._saved_names[id(kind)] = names
         found: list[Any] = []
-        for name in self._saved_names[kind]:
+        for name in self._saved_names[id(kind)]:
+            # Another thread's backward does not wait for us, and may start whenever we lose the GIL.
+            if self._backward_runs():
+                self.complete = False
+                break
             try:
                 saved = getattr(real, name)
-            except RuntimeError:
+            except RuntimeError as error:
+                reraise_if_interruption(error)
                 continue  # A custom function's, after backward.
             items = saved if type(saved) is tuple else (saved,)
             found += items if self._unpack else [getattr(item, "data", None) for item in items]
         # A custom function's `ctx` attributes outlive backward.
         found += getattr(real, "__dict__", {}).values()
-        flat = [item for value in found for item in (value if type(value) in (list, tuple) else (value,))]
+        flat = [item for value in found for item in (value if id(type(value)) in _SEQUENCES else (value,))]
         return tuple(item for item in flat if issubclass(type(item), self._tensor))
 
     def release(self) -> None:
