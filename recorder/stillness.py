@@ -12,6 +12,7 @@ from opcode import opmap
 from types import FrameType
 from typing import Any, TypeVar
 
+from .classes import module_of
 from .collection import THRESHOLD, young
 from .unpatched import get_ident, interpreter, python_api, time
 

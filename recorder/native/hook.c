@@ -13,6 +13,8 @@
 #define TICKS (1 << 17) /* of an event's time, in a second */
 
 Hook hook;
+static bool lock; /* apart from `hook`, which is copied and cleared while other threads try this */
+static bool frames_may_be_freed;
 
 /* These stay set for good: a tensor may keep `hooked_free` as its deleter after we are removed. */
 static void *(*real_alloc)(size_t);
@@ -21,11 +23,11 @@ static destructor real_code_dealloc;
 
 /* A mutex costs two atomic operations where this costs one, and it is nearly always free. */
 void hook_lock(void) {
-    for (int tries = 0; __atomic_test_and_set(&hook.lock, __ATOMIC_ACQUIRE); tries++)
+    for (int tries = 0; __atomic_test_and_set(&lock, __ATOMIC_ACQUIRE); tries++)
         if (tries >= SPINS) nanosleep(&(struct timespec){.tv_nsec = 1000}, NULL);
 }
 
-void hook_unlock(void) { __atomic_clear(&hook.lock, __ATOMIC_RELEASE); }
+void hook_unlock(void) { __atomic_clear(&lock, __ATOMIC_RELEASE); }
 
 static void log_event(const Entry *block, int8_t action) {
     if (hook.event_count == hook.event_limit) {
@@ -42,6 +44,7 @@ static void log_event(const Entry *block, int8_t action) {
 
 /* At random, since every Nth block would fall on the same lines in each turn of a loop. */
 static bool wants_stack(size_t size) {
+    if (frames_may_be_freed) return false;
     if (size >= SMALL_BYTES || hook.events) return true;
     hook.random = hook.random * 6364136223846793005u + 1442695040888963407u;
     return ((hook.random >> 40) & hook.stack_mask) == 0;
@@ -125,6 +128,12 @@ const char *hook_install(size_t most_blocks, uint32_t most_stacks) {
                  : "no memory for its tables";
 }
 
+void hook_stop_reading_frames(void) {
+    hook_lock();
+    frames_may_be_freed = true;
+    hook_unlock();
+}
+
 void hook_remove(void) {
     if (!real_alloc) return;
     patch_slots(ALLOC_SYMBOL, real_alloc);
@@ -138,6 +147,6 @@ void hook_remove(void) {
     stacks_close();
     table_clear(&hook.blocks);
     pages_give_back(hook.events, hook.event_limit * sizeof(Event));
-    hook = (Hook){.lock = true};
+    hook = (Hook){0};
     hook_unlock();
 }

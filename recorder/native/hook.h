@@ -19,7 +19,6 @@ typedef struct __attribute__((packed)) {
 } Event;
 
 typedef struct {
-    bool lock;
     bool installed;
     uint32_t clock;      /* new blocks are stamped with it */
     uint32_t stack_mask; /* a small block gets a stack when a random number has none of these bits */
@@ -41,5 +40,9 @@ void hook_unlock(void);
 /* Both need the GIL. `hook_install` gives NULL, or why it failed. */
 const char *hook_install(size_t most_blocks, uint32_t most_stacks);
 void hook_remove(void);
+
+/* Call it before Python shuts down. It then frees the frames of daemon threads, which may be inside torch
+ * and about to allocate. From here on no block gets a stack. */
+void hook_stop_reading_frames(void);
 
 #endif

@@ -17,9 +17,28 @@ static Hook copy_of_hook(void) {
     return copy;
 }
 
+static PyObject *at_exit(PyObject *unused_self, PyObject *unused) {
+    hook_stop_reading_frames();
+    Py_RETURN_NONE;
+}
+
+/* Through Python's `atexit`: `Py_AtExit` runs only after the frames are freed. */
+static bool watch_exit(void) {
+    static PyMethodDef method = {"memviewer_at_exit", at_exit, METH_NOARGS};
+    static bool watching;
+    PyObject *module = watching ? NULL : PyImport_ImportModule("atexit");
+    if (module) {
+        PyObject *result = PyObject_CallMethod(module, "register", "N", PyCFunction_New(&method, NULL));
+        watching = result != NULL;
+        Py_XDECREF(result);
+        Py_DECREF(module);
+    }
+    return watching;
+}
+
 static PyObject *install(PyObject *module, PyObject *args) {
     unsigned int most_blocks, most_stacks;
-    if (!PyArg_ParseTuple(args, "II", &most_blocks, &most_stacks)) return NULL;
+    if (!PyArg_ParseTuple(args, "II", &most_blocks, &most_stacks) || !watch_exit()) return NULL;
     const char *failure = hook_install(most_blocks, most_stacks);
     if (failure) return PyErr_Format(PyExc_RuntimeError, "%s", failure);
     return PyLong_FromUnsignedLong(copy_of_hook().clock);

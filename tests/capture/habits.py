@@ -1,6 +1,6 @@
-"""Programs with habits that a recorder could upset. Each returns what it saw, which a recording must not change.
+"""Programs with habits that a recorder could upset. What each returns must be the same when it is recorded.
 
-`python habits.py FOLDER NAME...` imports torch once, and runs each in two forked children: plain and recorded.
+`python -m tests.capture.habits FOLDER NAME...` imports torch once, and runs each in two forked children.
 """
 
 import _thread
@@ -48,6 +48,11 @@ def trainer():
         optimizer.step()
 
     return step
+
+
+def step_with_a_metric():
+    if recording := session.current():
+        recording.mark_step({"loss": 1.0})
 
 
 def samples():
@@ -102,7 +107,7 @@ def raises_from_a_handler_at_random_moments():
         if chance.random() < 0.05:
             handle.snapshot()
         with handle.phase("eval"):
-            handle.step(loss=1.0)
+            step_with_a_metric()
 
     work()
     signal.signal(signal.SIGALRM, handler)
@@ -137,7 +142,7 @@ def gets_exceptions_from_another_thread():
         try:
             _thread.start_new_thread(send, (kind,))
             while len(sent) == attempt:
-                handle.step(loss=1.0)
+                step_with_a_metric()
             for _ in range(10):
                 handle.step()
             lost += 1
