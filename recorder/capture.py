@@ -16,13 +16,14 @@ from .options import Options
 from .probe import Loop, P, Probe, Row, Sample
 from .schedule import Schedule
 from .sources import SourceLines
-from .stillness import is_profiling, undisturbed, unnoticed
+from .stillness import profiles_calls, profiles_operators, undisturbed, unnoticed
 from .system.memory import heap_in_use
 from .turns import Turn
 from .unpatched import os, time
 
 LAST_CHANCE = 1.0
 """Seconds to wait for the turn where work cannot be put off: at a failed allocation, and at the end."""
+_PROFILE_STEPS = 32
 _MOST_LATE = 10_000
 _AUTOMATIC = ("step", "backward", "timer", "exit")
 
@@ -63,7 +64,9 @@ class Capture:
         self._wanted: deque[tuple[str, str]] = deque(maxlen=_MOST_LATE)
         """The trigger and label of deep samples that could not be taken where they were asked for."""
         self._profiled_at: int | None = None
-        """The step since which the program's profiler has kept us from taking deep samples."""
+        """The step at which we first saw the profiler that the program has running."""
+        self._held_back_at: int | None = None
+        """The same, while it keeps us from taking deep samples."""
         self._sampling = False
         self._samples = 0
         self._paused_seconds = 0.0
@@ -179,11 +182,8 @@ class Capture:
     ) -> None:
         if self._sampling or self.closed:
             return
-        if trigger in _AUTOMATIC:
-            if is_profiling():
-                self._profiled_at = self.step if self._profiled_at is None else self._profiled_at
-                return
-            self._profiled_at = None
+        if trigger in _AUTOMATIC and self._gives_way_to_profiler():
+            return
         try:
             self._sampling = True
             undisturbed(uncounted, self._sample, trigger, label, losses, error)
@@ -193,6 +193,17 @@ class Capture:
             self.gap("sample", f"{type(failure).__name__}: {failure}")
         finally:
             self._sampling = False
+
+    def _gives_way_to_profiler(self) -> bool:
+        """A profile of operators that goes on and on is itself a leak, which only samples can show."""
+        calls = profiles_calls()
+        if not calls and not profiles_operators():
+            self._profiled_at = None
+        elif self._profiled_at is None or self._profiled_at > self.step:
+            self._profiled_at = self.step
+        held = self._profiled_at is not None and (calls or self.step - self._profiled_at < _PROFILE_STEPS)
+        self._held_back_at = self._profiled_at if held else None
+        return held
 
     def _sample(self, trigger: str, label: str, losses: Sequence[Any], error: BaseException | None) -> None:
         now, began, heap = time.time(), time.thread_time(), heap_in_use()
@@ -233,8 +244,8 @@ class Capture:
             return
         try:
             self._identify()
-            if self._profiled_at is not None and self._profiled_at <= self.step // 2:
-                self.gap("holders", f"no deep samples after step {self._profiled_at}: a profiler was running")
+            if (since := self._held_back_at) is not None and since <= self.step // 2:
+                self.gap("holders", f"no deep samples after step {since}: a profiler was running")
         finally:
             try:
                 self._close_probes()

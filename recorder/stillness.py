@@ -72,15 +72,16 @@ def _monitors_profile() -> bool:
     return _monitoring.get_tool(_monitoring.PROFILER_ID) is not None
 
 
-def is_profiling() -> bool:
-    """Whether the program is measuring itself, with torch's profiler or one like cProfile."""
-    torch_profiler = sys.modules.get("torch.autograd.profiler")
+def profiles_calls() -> bool:
+    """Whether the program is timing its Python calls, as with cProfile or torch's `with_stack`."""
     function = _get_profile()
-    return bool(
-        getattr(torch_profiler, "_is_profiler_enabled", False)
-        or (function is not None and not module_of(type(function)).startswith("memray"))  # Our `--native`.
-        or (_monitoring and _monitors_profile())
-    )
+    if function is not None and not module_of(type(function)).startswith("memray"):  # Our `--native`.
+        return True
+    return bool(_monitoring and _monitors_profile())
+
+
+def profiles_operators() -> bool:
+    return bool(getattr(sys.modules.get("torch.autograd.profiler"), "_is_profiler_enabled", False))
 
 
 def undisturbed(work: Callable[..., None], *args: Any) -> None:

@@ -274,6 +274,14 @@ def profiles_itself():
     return counts
 
 
+def leaves_the_profiler_running():
+    step = trainer()
+    with torch.profiler.profile() as profile:
+        for _ in range(120):
+            step()
+    return len(profile.profiler.kineto_results.events())
+
+
 def replaces_the_standard_library():
     step, calls, kept = trainer(), set(), []
     step()

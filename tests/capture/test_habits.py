@@ -19,6 +19,7 @@ UNCHANGED = [
     "waits_for_a_blocked_signal",
     "assigns_in_a_debugger",
     "profiles_itself",
+    "leaves_the_profiler_running",
     "replaces_the_standard_library",
     "closes_descriptors",
     "uses_modes_and_metaclasses",
@@ -70,6 +71,11 @@ def test_the_recording_goes_on_after_600_interruptions(habits):
 
 def test_a_snapshot_from_a_thread_that_a_handler_waits_for_is_taken_later(habits):
     assert "from the helper" in labels(habits.run("joins_a_thread_in_a_handler"))
+
+
+def test_a_profiler_that_is_left_running_does_not_keep_samples_away_for_good(habits):
+    steps = habits.run("leaves_the_profiler_running").table("samples", 0)["step"]
+    assert ((steps > 32) & (steps < 120)).sum() >= 4
 
 
 def test_no_step_is_lost_when_threads_meet_in_the_recorder(habits):
