@@ -158,7 +158,7 @@ class Capture:
         """Do the work now, after any that was left. False if the turn was not to be had."""
         if self._brief_until:
             wait = max(wait, self._brief_until - time.monotonic())
-        return self._turn.take(unnoticed, self._catch_up, work, args, wait=wait)
+        return self._turn.take(unnoticed, (self._catch_up, work, args), wait)
 
     def _catch_up(self, work: Callable[..., None], args: tuple[Any, ...]) -> None:
         while self._late:

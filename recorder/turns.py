@@ -20,7 +20,7 @@ class Turn:
         self._lock = lock
         self.is_mine: Callable[[], bool] = lock._is_owned
 
-    def take(self, work: Callable[..., object], *args: Any, wait: float = 0.0) -> bool:
+    def take(self, work: Callable[..., object], args: tuple[Any, ...] = (), wait: float = 0.0) -> bool:
         """Do the work, unless the turn is taken for `wait` seconds or by a call that this one interrupted."""
         lock = self._lock
         if lock._is_owned():

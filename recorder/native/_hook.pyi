@@ -39,3 +39,6 @@ def on_collection(phase: str, info: dict[str, int]) -> None:
 
 def collections() -> list[tuple[int, int]]:
     """The clock and the tensor bytes freed, for each collection since the last call that freed 16 KiB."""
+
+def write_if_marked(descriptor: int, mark: int, data: bytes, offset: int) -> int:
+    """As in `system.descriptors`."""

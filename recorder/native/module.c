@@ -219,6 +219,18 @@ static PyObject *collections(PyObject *module, PyObject *unused) {
     return rows;
 }
 
+/* Not about allocations: it saves each step's row two calls through ctypes. */
+static PyObject *write_if_marked(PyObject *module, PyObject *args) {
+    int descriptor;
+    long long mark, offset;
+    const char *data;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(args, "iLy#L", &descriptor, &mark, &data, &size, &offset)) return NULL;
+    if (lseek(descriptor, 0, SEEK_CUR) != mark) return PyLong_FromLong(-EBADF);
+    ssize_t written = pwrite(descriptor, data, size, offset);
+    return PyLong_FromSsize_t(written < 0 ? -errno : written);
+}
+
 static PyMethodDef functions[] = {
     {"install", install, METH_VARARGS},
     {"remove", remove_hook, METH_NOARGS},
@@ -233,6 +245,7 @@ static PyMethodDef functions[] = {
     {"drain", drain, METH_VARARGS},
     {"on_collection", (PyCFunction)(void (*)(void))on_collection, METH_FASTCALL},
     {"collections", collections, METH_NOARGS},
+    {"write_if_marked", write_if_marked, METH_VARARGS},
     {NULL},
 };
 

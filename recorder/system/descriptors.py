@@ -107,6 +107,20 @@ def read_file(path: str, most: int = sys.maxsize, offset: int = 0) -> bytes:
             _close(opened[0])
 
 
+def _write_if_marked(descriptor: int, mark: int, data: bytes, offset: int) -> int:
+    """The bytes written, or the negated number of the error."""
+    if _seek(descriptor, 0, 1) != mark:
+        return -errno.EBADF
+    written = _write_at(descriptor, data, len(data), offset)
+    return written if written >= 0 else -ctypes.get_errno()
+
+
+try:
+    from ..native._hook import write_if_marked as _write
+except ImportError:
+    _write = _write_if_marked
+
+
 class KeptFile:
     """A new file that stays open for appending. Raises OSError if it cannot be made.
 
@@ -129,10 +143,8 @@ class KeptFile:
 
     def write(self, data: bytes) -> None:
         """Raises OSError, with EBADF if the program has closed the descriptor."""
-        if _seek(self._descriptor, 0, 1) != self._mark:
-            raise _failure(errno.EBADF)
-        if (written := _write_at(self._descriptor, data, len(data), self.size)) < len(data):
-            raise _failure(ctypes.get_errno() if written < 0 else errno.ENOSPC)
+        if (written := _write(self._descriptor, self._mark, data, self.size)) < len(data):
+            raise _failure(-written if written < 0 else errno.ENOSPC)
 
     def close(self) -> None:
         descriptor, self._descriptor = self._descriptor, -1

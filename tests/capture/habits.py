@@ -288,7 +288,10 @@ def replaces_the_standard_library():
 
     def spy(name, real):
         def replacement(*args, **kwargs):
-            if in_recorder(sys_getframe()):
+            caller = sys_getframe(1)
+            if in_recorder(caller) and not (
+                name == "_thread.get_ident" and "cuda" in caller.f_code.co_filename
+            ):
                 calls.add(name)
             return real(*args, **kwargs)
 
