@@ -20,7 +20,7 @@ void churn(void) { for (;;) give(take(70000)); }
 """
 
 
-@pytest.mark.full
+@pytest.mark.sanitize
 @pytest.mark.parametrize(("kind", "runtime"), [("address", "libasan.so"), ("thread", "libtsan.so")])
 def test_a_sanitizer_finds_nothing(tmp_path, kind, runtime):
     flags = f"-g -fsanitize={kind} -Wall -Werror"
