@@ -112,7 +112,8 @@ def test_a_leak_has_the_line_that_it_has_on_the_cpu(own, name):
 
 @pytest.mark.parametrize("name", OWN_HEALTHY)
 def test_a_healthy_run_raises_no_alarm_and_its_memory_is_explained(own, name):
-    kind, words = HEALTHY[name]
+    # On a device, cuBLAS workspaces outweigh this small model, so its fixed cost does not make the peak.
+    kind, words = (HEALTHY | {"ok_layers_unfrozen_in_turn": ("bounded", "optimizer.state")})[name]
     assert [finding.summary for finding in own[name] if finding.severity != "note"] == []
     assert any(f.kind == kind and words in f"{f.holder} {f.summary}" for f in own[name]), own[name]
 
