@@ -98,6 +98,9 @@ class Host(Protocol):
     def notice_growth(self, device: str) -> None:
         """Tell every probe's `on_growth`."""
 
+    def in_turn(self, work: Callable[..., None], *args: Any, wait: float = 0.0) -> bool:
+        """Call it while no other thread is in the recorder. False if one stays for `wait` seconds."""
+
     def sample(self, trigger: str, label: str = "") -> None:
         """Take a deep sample now, on the calling thread.
 
@@ -145,6 +148,10 @@ class Probe:
     def origin(self, device: str, address: int) -> Origin | None:
         """The live block that starts at `address`, if this probe knows it."""
         return None
+
+    def allocated(self) -> dict[str, int]:
+        """The bytes in use by device, for the GPUs whose allocator this probe can ask now."""
+        return {}
 
     def on_sample(self, sample: Sample) -> None:
         """Add rows. Those about tensors and holders are in `sample.tables` already."""

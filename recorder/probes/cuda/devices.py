@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
-import os
 import re
 import sys
 from collections.abc import Callable
-from threading import get_ident
-from typing import Any, TypeVar
+from typing import Any
 
 from ...format.caching import Settings
+from ...interruptions import ignoring, reraise_if_interruption
 from ...probe import Host, Probe, Sample
 from ...steps.patches import Patch, frame_evaluation, uncompiled
+from ...stillness import unnoticed
+from ...unpatched import gc, get_ident, os
 
-_T = TypeVar("_T")
+_WAIT_FOR_TURN = 1.0
 _FIRST_STEPS = 16
 
 
@@ -31,19 +30,21 @@ def device_name(index: int) -> str:
     return f"cuda:{index}"
 
 
-def shielded(host: Host, name: str, function: Callable[..., _T]) -> Callable[..., _T | None]:
-    """For a function that torch calls on the program's behalf: no error gets out, and it is not compiled."""
+def shielded(host: Host, name: str, function: Callable[..., None]) -> Callable[..., None]:
+    """Wrap a function that torch calls for the program, so that it is not compiled and cannot fail."""
     set_evaluation = frame_evaluation().set_eval_frame
 
     @uncompiled
-    def call(*args: Any) -> _T | None:
+    def call(*args: Any) -> None:
         evaluation = set_evaluation(None)
         try:
-            return function(*args)
+            # The moment does not come again, so it runs without the turn rather than not at all.
+            if not host.in_turn(function, *args, wait=_WAIT_FOR_TURN):
+                unnoticed(function, *args)
         except Exception as error:
-            with contextlib.suppress(Exception):
+            reraise_if_interruption(error)
+            with ignoring(Exception):
                 host.gap(name, f"{type(error).__name__}: {error}")
-            return None
         finally:
             set_evaluation(evaluation)
 
@@ -66,7 +67,7 @@ def goes_without_cuda(host: Host) -> bool:
 
 
 def backend() -> str:
-    return str(torch().cuda.memory.get_allocator_backend())
+    return str(torch()._C._cuda_getAllocatorBackend())
 
 
 def _settings_text() -> str:
@@ -113,7 +114,7 @@ class CudaDevices(Probe):
     def readable(self) -> bool:
         """Whether this thread can ask the allocator now, without harm to the program."""
         on_timer = get_ident() == self._timer
-        if torch()._C._cuda_getAllocatorBackend() == "cudaMallocAsync":
+        if backend() == "cudaMallocAsync":
             # Its statistics come from the driver, and asking from any thread invalidates a graph capture.
             return not on_timer and not torch()._C._cuda_isCurrentStreamCapturing()
         # torch calls a pool's own allocator with its mutex held, and that allocator may need the GIL.
@@ -143,12 +144,17 @@ class CudaDevices(Probe):
                 if index not in self.used and self.counters(index)["reserved_bytes"]["all"]["peak"]:
                     self.add(index)
             except RuntimeError as error:
+                reraise_if_interruption(error)
                 self._mute = True
                 self.host.gap(self.name, f"this allocator keeps no statistics ({error})")
                 return
 
     def counters(self, index: int) -> Any:
-        return torch().cuda.memory.memory_stats_as_nested_dict(index)
+        return torch()._C._cuda_memoryStats(index)
+
+    def allocated(self) -> dict[str, int]:
+        indexes = self.used if self.used and self.readable() else ()
+        return {device_name(i): self.counters(i)["allocated_bytes"]["all"]["current"] for i in indexes}
 
     def add(self, index: int) -> None:
         if index not in self.used:

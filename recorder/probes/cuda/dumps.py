@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from threading import get_ident
 from typing import Any
 
 from ...format import UNKNOWN, Stack
 from ...format.allocator import EXPANDABLE, SMALL, Action
 from ...frames import OWN_FOLDER, frame_at
 from ...steps.patches import Patch
+from ...unpatched import get_ident
 from ..layouts import Entry, Layout
 from .devices import torch
 

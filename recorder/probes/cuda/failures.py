@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import sys
-import time
-from threading import get_ident
 from types import FrameType
 from typing import Any
 
 from ...frames import stack_of
 from ...probe import Host, Probe, Sample
-from ...stillness import callers, other_stacks
+from ...stillness import callers, other_stacks, undisturbed
+from ...unpatched import get_ident, interpreter, time
 from .blocks import CudaBlocks
 from .counters import CudaCounters
 from .devices import CudaDevices, backend, device_name, shielded, torch, torch_version, when_started
@@ -57,7 +55,7 @@ class CudaFailures(Probe):
             "free_bytes": free,
         }
         row["stream"] = torch()._C._cuda_getCurrentRawStream(index)
-        row |= _place(self._frames(), index)
+        undisturbed(lambda: row.update(_place(self._frames(), index)))
         if devices := self.host.find(CudaDevices):
             devices.add(index)
             counters = devices.counters(index)
@@ -75,7 +73,7 @@ class CudaFailures(Probe):
 
     def _frames(self) -> list[FrameType]:
         """The failing stack. Backward runs on a thread with none, so there take the one that waits for it."""
-        own = callers(sys._getframe(2))
+        own = callers(interpreter._getframe(2))
         if stack_of(own):
             return own
         stacks = other_stacks()

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import threading
-import time
 from collections.abc import Iterable
 
 from ...probe import Host, Probe
+from ...unpatched import time
 from ..layouts import Layout
 from .devices import CudaDevices, backend, device_name, goes_without_cuda, shielded, torch, when_started
 from .dumps import Dump, take_dump
@@ -38,7 +37,6 @@ class CudaHistory(Probe):
         self._asked = host.options.trace_steps
         self._window = self._asked or (0, _AUTOMATIC_STEPS)
         self._growth_windows = 0
-        self._lock = threading.RLock()  # the program calls in without the host's
         self.switch: Switch | None = None
         self.traces: dict[int, DeviceTrace] = {}
         self.tracing = self._started = self._closed = self._told = False
@@ -56,21 +54,19 @@ class CudaHistory(Probe):
 
     def _on_start(self) -> None:
         # It may run inside torch's start-up, when CUDA does not yet count as started.
-        with self._lock:
-            if not self._closed and backend() == "native":
-                self._started = True
-                self._follow_schedule(cold=not torch().cuda.is_initialized())
+        if not self._closed and backend() == "native":
+            self._started = True
+            self._follow_schedule(cold=not torch().cuda.is_initialized())
 
     def is_idle(self) -> bool:
         return goes_without_cuda(self.host)
 
     def on_step(self, now: float) -> None:
         if self._started and self.host.step != self._step:
-            with self._lock:
-                if self.tracing:
-                    self.drain(clear=True)
-                self._step = self.host.step
-                self._follow_schedule()
+            if self.tracing:
+                self.drain(clear=True)
+            self._step = self.host.step
+            self._follow_schedule()
 
     def on_restart(self) -> None:
         self._step = 0
@@ -96,14 +92,13 @@ class CudaHistory(Probe):
 
     def on_tick(self, now: float) -> None:
         """Within a long step, keep the ring from overflowing and an automatic window within its bound."""
-        with self._lock:
-            if self.tracing and self._devices is not None and self._devices.readable():
-                waiting = _ENTRIES_PER_BLOCK * (self._blocks_made() - self._blocks_at_clear)
-                if self._asked and waiting > _RING // 2:
-                    self.drain(clear=True)
-                elif not self._asked and self._entries + waiting > _AUTOMATIC_ENTRIES:
-                    self.drain(clear=False)
-                    self._stop()
+        if self.tracing and self._devices is not None and self._devices.readable():
+            waiting = _ENTRIES_PER_BLOCK * (self._blocks_made() - self._blocks_at_clear)
+            if self._asked and waiting > _RING // 2:
+                self.drain(clear=True)
+            elif not self._asked and self._entries + waiting > _AUTOMATIC_ENTRIES:
+                self.drain(clear=False)
+                self._stop()
 
     def _blocks_made(self) -> int:
         devices = self._devices
@@ -155,48 +150,46 @@ class CudaHistory(Probe):
             self.host.gap(self.name, "the program records CUDA memory history itself, so it is left alone")
 
     def _give_way(self) -> None:
-        with self._lock:
-            try:
-                if self.tracing:
-                    self.drain(clear=False)
-            finally:
-                self.tracing = False
-                assert self.switch is not None
-                self.switch.stop()
+        try:
+            if self.tracing:
+                self.drain(clear=False)
+        finally:
+            self.tracing = False
+            assert self.switch is not None
+            self.switch.stop()
 
     def drain(self, *, clear: bool) -> Dump:
         """Write the new events. Clear the ring only between steps: what another thread adds now is lost."""
-        with self._lock:
-            assert self._devices is not None and self.switch is not None
-            dump, now = take_dump(), time.time()
-            if clear:
-                self.switch.start(_RING)
-                self._blocks_at_clear = self._blocks_made()
-                self._entries += sum(map(len, dump.raw["device_traces"]))
-            self._devices.learn(dump.raw.get("allocator_settings"))
-            for index, layout in self._layouts(dump).items():
-                raw = dump.trace(index)
-                fresh = raw[self._consumed.get(index, 0) :]
-                if index not in self._begun:
-                    self._begun.add(index)
-                    trace = self.traces.setdefault(index, DeviceTrace(self.host, device_name(index)))
-                    trace.begin(self._before.pop(index, Layout({}, {})))
-                try:
-                    if len(raw) >= _RING:
-                        raise Mismatch
-                    self.traces[index].extend(dump, fresh, layout, self._devices.settings, self._step, now)
-                except Mismatch:
-                    if not clear:  # another thread was in between; the next drain gets all of it
-                        continue
-                    self.host.gap(self.name, "some allocations were lost, so a new window begins")
-                    self.traces[index].begin(layout)
-                self._consumed[index] = len(raw)
-            if clear:
-                self._consumed = {}
-            return dump
+        assert self._devices is not None and self.switch is not None
+        dump, now = take_dump(), time.time()
+        if clear:
+            self.switch.start(_RING)
+            self._blocks_at_clear = self._blocks_made()
+            self._entries += sum(map(len, dump.raw["device_traces"]))
+        self._devices.learn(dump.raw.get("allocator_settings"))
+        for index, layout in self._layouts(dump).items():
+            raw = dump.trace(index)
+            fresh = raw[self._consumed.get(index, 0) :]
+            if index not in self._begun:
+                self._begun.add(index)
+                trace = self.traces.setdefault(index, DeviceTrace(self.host, device_name(index)))
+                trace.begin(self._before.pop(index, Layout({}, {})))
+            try:
+                if len(raw) >= _RING:
+                    raise Mismatch
+                self.traces[index].extend(dump, fresh, layout, self._devices.settings, self._step, now)
+            except Mismatch:
+                if not clear:  # another thread was in between; the next drain gets all of it
+                    continue
+                self.host.gap(self.name, "some allocations were lost, so a new window begins")
+                self.traces[index].begin(layout)
+            self._consumed[index] = len(raw)
+        if clear:
+            self._consumed = {}
+        return dump
 
     def forget(self) -> None:
-        self._closed, self.tracing, self._lock = True, False, threading.RLock()
+        self._closed, self.tracing = True, False
         if self.switch is not None:
             self.switch.forget()
 

@@ -7,6 +7,8 @@ import sys
 from types import FrameType
 from typing import Any
 
+from ..objects.variables import variables
+
 _FORWARD_OR_BACKWARD = ("_call_impl", "backward", "_engine_run_backward")
 # For PyTorch's optimizers: the copies of each parameter that they keep, and the options that add one more.
 _STATE: dict[str, tuple[int, tuple[str, ...]]] = {
@@ -23,8 +25,8 @@ def stepping_optimizer(frame: FrameType | None) -> Any:
     optimizer_type, inner = sys.modules["torch"].optim.Optimizer, None
     while frame is not None and frame.f_code.co_name not in _FORWARD_OR_BACKWARD:
         if frame.f_code.co_name == "step":
-            local = frame.f_locals
-            if isinstance(local.get("self"), optimizer_type):
+            local = variables(frame)
+            if issubclass(type(local.get("self")), optimizer_type):
                 return None if inner is not None and _runs(local.get("closure"), inner) else local["self"]
         inner, frame = frame, frame.f_back
     return None

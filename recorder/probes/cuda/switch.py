@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from threading import get_ident
 from typing import Any
 
 from ...steps.patches import Patch, uncompiled
+from ...unpatched import get_ident
 from .devices import backend, torch
 from .dumps import accepts, can_omit_traces, is_our_dump, without_lazy_inductor
 

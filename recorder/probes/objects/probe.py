@@ -19,7 +19,7 @@ from .annotate import Annotator
 from .census import Census
 from .graphs import Graphs
 from .libraries import Libraries
-from .roots import LIBRARY_COST, Root, UserModules, roots, running_frames
+from .roots import LIBRARY_COST, Root, UserModules, handled_errors, roots, running_frames
 from .search import Search, graph_subject
 from .storages import Storages
 from .tree import Holder, descend, dismantle
@@ -81,9 +81,8 @@ class Objects(Probe):
         allocations = self.host.find(Allocations)
         live = allocations.live_bytes() if allocations else None
         found = {} if live is None else {"cpu": live}
-        cuda = sys.modules.get("torch.cuda")
-        if cuda is not None and cuda.is_initialized():
-            found |= {name: cuda.memory_allocated(name) for name in devices if name.startswith("cuda")}
+        for probe in self.host.probes if devices else ():
+            found |= {name: size for name, size in probe.allocated().items() if name in devices}
         return found
 
     def wants_sample(self) -> bool:
@@ -108,6 +107,8 @@ class Objects(Probe):
         search = Search(Storages(self._locate), sample.deadline, frames)
         self._sweep_libraries(sample)
         names = [*roots(frames, namespaces), *self._libraries.roots(), *self._census.roots()]
+        if sample.trigger == "oom":
+            names += handled_errors()
         for optimizer in self.host.loop.optimizers.living():
             names.append(
                 Root(f"the {name_of(type(optimizer))} optimizer", optimizer, "library", LIBRARY_COST * 2)

@@ -93,6 +93,13 @@ def roots(frames: list[FrameType], modules: Iterable[dict[str, Any]]) -> Iterato
         yield Root(f"sys.{name}", getattr(sys, name, None), "user", 2.0)
 
 
+def handled_errors() -> Iterator[Root]:
+    """Inside an `except` block, the error's traceback keeps the variables of the calls that failed."""
+    for handled in interpreter._current_exceptions().values():
+        error = handled[1] if type(handled) is tuple else handled  # a triple before Python 3.12
+        yield Root("the error being handled", error, "user", 3.0)
+
+
 def _globals(names: dict[str, Any]) -> Iterator[Root]:
     module = str(names.get("__name__", "__main__"))
     prefix, cost = ("", 0.0) if module in MAIN else (module + ".", 1.5)
