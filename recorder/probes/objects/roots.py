@@ -91,6 +91,8 @@ def roots(frames: list[FrameType], modules: Iterable[dict[str, Any]]) -> Iterato
             yield Root(f"{code.co_name}() local {name}", value, origin, cost + depth / 1000, scope)
     for name in ("last_traceback", "last_value"):
         yield Root(f"sys.{name}", getattr(sys, name, None), "user", 2.0)
+    # Inside a bare `except`, the exception has no name, and its traceback keeps the frames that failed.
+    yield Root("sys.exception()", interpreter.exc_info()[1], "user", 2.5)
 
 
 def handled_errors() -> Iterator[Root]:
