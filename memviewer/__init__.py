@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from memviewer.errors import MemviewerError
-from memviewer.version import __version__
+from memviewer.common.errors import MemviewerError
+from memviewer.common.version import __version__
 
 if TYPE_CHECKING:
     from memviewer.library import Recording

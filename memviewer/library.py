@@ -9,15 +9,15 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from memviewer.analysis.finding import Finding
-from memviewer.errors import MemviewerError
+from memviewer.analysis.common.finding import Finding
+from memviewer.common.errors import MemviewerError
 from memviewer.reports import page, terminal
 from memviewer.reports.content import Report
 from memviewer.store import open_run
 from recorder.format import TABLES
 
 
-class Series(NamedTuple):
+class Measurements(NamedTuple):
     """Arrays of one length, without the rows in which the value is unknown."""
 
     step: npt.NDArray[np.int64]
@@ -47,7 +47,7 @@ class Recording:
             name for name, (t, c, key) in places if len(self._run.series(t, c, index, key, points=2).step)
         ]
 
-    def series(self, name: str, process: int | None = None) -> Series:
+    def series(self, name: str, process: int | None = None) -> Measurements:
         """`process` counts from 0 in order of appearance. The default is the first rank, or the main one."""
         index = self._process(process)
         if (place := self._places(index).get(name)) is None:
@@ -55,7 +55,7 @@ class Recording:
                 f"there is no series {name!r}; there are {', '.join(self.series_names(index))}"
             )
         found = self._run.series(place[0], place[1], index, place[2])
-        return Series(np.array(found.step), np.array(found.time), np.array(found.high))
+        return Measurements(np.array(found.step), np.array(found.time), np.array(found.high))
 
     def close(self) -> None:
         self._run.close()

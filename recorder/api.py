@@ -12,8 +12,8 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .launch.writer_process import Writer
     from .session import Session
-    from .writer.launch import Writer
 
 
 class Recorder:
@@ -39,9 +39,10 @@ class Recorder:
 
     def start(self) -> Recorder:
         """Raises OSError when the file cannot be written. Nothing raises after that."""
-        from . import identity, session
-        from .options import Options
-        from .writer.launch import start_writer
+        from . import session
+        from .launch.options import Options
+        from .launch.writer_process import start_writer
+        from .system import identity
 
         if not self._started and session.current() is None:
             self._writer, self._pid = start_writer(self._wanted), os.getpid()
@@ -109,9 +110,9 @@ class Recorder:
 def export_snapshot(path: str | os.PathLike[str] = "snapshot.h5", label: str = "") -> None:
     """Write one deep sample of this process to a file of its own. No recorder needs to be running."""
     from .capture import Capture
-    from .options import Options
+    from .launch.options import Options
+    from .launch.writer_process import start_writer
     from .probes import PROBES, TORCH_PROBES
-    from .writer.launch import start_writer
 
     writer = start_writer(os.fspath(path))
     try:

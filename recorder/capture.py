@@ -7,19 +7,19 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from . import identity
-from .collection import uncounted
 from .format import TABLES, Stack
-from .interruptions import ignoring, release_frames, reraise_if_interruption
 from .journal import Journal
-from .options import Options
-from .probe import Loop, P, Probe, Row, Sample
-from .schedule import Schedule
-from .sources import SourceLines
-from .stillness import profiles_calls, profiles_operators, undisturbed, unnoticed
+from .launch.options import Options
+from .probes.base import Loop, P, Probe, Row, Sample
+from .probes.schedule import Schedule
+from .probes.sources import SourceLines
+from .runtime.collection import uncounted
+from .runtime.interruptions import ignoring, release_frames, reraise_if_interruption
+from .runtime.isolation import profiles_calls, profiles_operators, undisturbed, unnoticed
+from .runtime.turns import Turn
+from .runtime.unpatched import os, time
+from .system import identity
 from .system.memory import heap_in_use
-from .turns import Turn
-from .unpatched import os, time
 
 LAST_CHANCE = 1.0
 """Seconds to wait for the turn where work cannot be put off: at a failed allocation, and at the end."""

@@ -9,20 +9,21 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from . import follow, identity
 from .capture import LAST_CHANCE, Capture
-from .frames import OWN_FOLDER, is_user_file
-from .imports import ImportWatcher
-from .interruptions import ignoring, postponing_signals, refuse_signals, reraise_if_interruption
-from .options import Options
-from .pending import MainThreadCall
-from .probe import Row
+from .launch import environment
+from .launch.options import Options
 from .probes import PROBES, TORCH_PROBES
+from .probes.base import Row
+from .runtime.frames import OWN_FOLDER, is_user_file
+from .runtime.imports import ImportWatcher
+from .runtime.interruptions import ignoring, postponing_signals, refuse_signals, reraise_if_interruption
+from .runtime.isolation import callers, other_stacks, resume, unnoticed, untraced
+from .runtime.main_thread import MainThreadCall
+from .runtime.unpatched import atexit, get_ident, interpreter, os, threads, time
 from .steps.counter import StepCounter
 from .steps.hooks import StepHooks
-from .stillness import callers, other_stacks, resume, unnoticed, untraced
+from .system import identity
 from .system.descriptors import exists
-from .unpatched import atexit, get_ident, interpreter, os, threads, time
 
 # On `sys`, because the package may be loaded twice: by `memviewer run` and by the program.
 _SLOT = "_memviewer_session"
@@ -264,7 +265,7 @@ class Session(Capture):
         try:
             self.leaving = True
             if current() is self:
-                follow.set_environment(follow.plain_environment(os.environ))
+                environment.set_environment(environment.plain_environment(os.environ))
             self._unhook()
         finally:
             try:
@@ -283,7 +284,7 @@ def start(options: Options) -> Session:
         options = options._replace(main_pid=options.main_pid or os.getpid())
         session = unnoticed(Session, options)
         try:
-            follow.set_environment(follow.child_environment(options, os.environ))
+            environment.set_environment(environment.child_environment(options, os.environ))
             unnoticed(session.begin)
         except BaseException:
             session.close()

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from memviewer.analysis import overview
+from memviewer.analysis.common.finding import SEVERITIES, Finding
 from memviewer.analysis.diagnosis import diagnose
 from memviewer.analysis.differences import Change, differences
-from memviewer.analysis.finding import SEVERITIES, Finding
-from memviewer.store.run import Run
-from memviewer.units import counted
+from memviewer.common.units import counted
+from memviewer.store.core.run import Run
 
 STATUSES = ("new", "unchanged", "unknown", "gone")
 _STEPS_TO_SHOW = 20

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from memviewer.analysis.finding import Finding, Site
-from memviewer.store.run import Process, Run, Series
-from memviewer.units import counted, format_bytes, format_seconds
+from memviewer.analysis.common.finding import Finding, Site
+from memviewer.common.units import counted, format_bytes, format_seconds
+from memviewer.store.core.run import Process, Run, Series
 from recorder.format import Frame
 
 Floats = npt.NDArray[np.float64]

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from memviewer.analysis import contention, cuda, endings
-from memviewer.analysis.finding import SEVERITIES, Finding
+from memviewer.analysis import allocator, contention, endings
+from memviewer.analysis.common.finding import SEVERITIES, Finding
 from memviewer.analysis.leaks import peak, verdict
-from memviewer.store.run import Process, Run
+from memviewer.store.core.run import Process, Run
 
 _MOST_PROCESSES = 64
 """Of thousands of short-lived workers, those with the most deep samples are judged."""
@@ -25,7 +25,7 @@ def diagnose(run: Run) -> list[Finding]:
     leaks = [finding for finding in found if finding.severity == "leak"]
     if not leaks:
         found += peak.breakdowns(run, judged)
-    found += [*endings.findings(run), *cuda.findings(run, leaks), *contention.findings(run)]
+    found += [*endings.findings(run), *allocator.findings(run, leaks), *contention.findings(run)]
     return sorted(found, key=_importance)
 
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from memviewer.analysis.process_groups import leads
+from memviewer.analysis.common.process_groups import leads
 from memviewer.store.allocator import FREE, State, allocators
-from memviewer.store.run import Run
+from memviewer.store.core.run import Run
 from recorder.format.objects import CATEGORIES
 
 _TRIGGERS = ("step", "backward", "timer", "manual", "oom", "error", "exit")

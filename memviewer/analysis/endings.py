@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memviewer.analysis.cuda.explanation import explain_message
-from memviewer.analysis.cuda.facts import known, own_frame, sites_of
-from memviewer.analysis.cuda.messages import ALLOCATORS, LONGEST, Message, parse
-from memviewer.analysis.error_advice import LESS_RAM, MORE_SHARED_MEMORY
-from memviewer.analysis.finding import Finding
-from memviewer.store.run import Process, Run
-from memviewer.units import format_bytes
-from recorder.endings import FOLLOWED
-from recorder.memory_errors import DEVICE, MEMORIES, ON_CHIP, RAM
+from memviewer.analysis.allocator.error_advice import LESS_RAM, MORE_SHARED_MEMORY
+from memviewer.analysis.allocator.explanation import explain_message
+from memviewer.analysis.allocator.facts import known, own_frame, sites_of
+from memviewer.analysis.allocator.messages import ALLOCATORS, LONGEST, Message, parse
+from memviewer.analysis.common.finding import Finding
+from memviewer.common.units import format_bytes
+from memviewer.store.core.run import Process, Run
+from recorder.format.memory_errors import DEVICE, MEMORIES, ON_CHIP, RAM
+from recorder.system.endings import FOLLOWED
 
 NEAR = 0.1
 """The share of the limit left, below which a kill is put down to memory."""

@@ -9,9 +9,9 @@ from pathlib import PureWindowsPath
 import numpy as np
 import numpy.typing as npt
 
-from memviewer.analysis.holder_tree import Holder
-from memviewer.store.run import Run
-from memviewer.store.tables import Rows
+from memviewer.analysis.common.holder_tree import HolderNode
+from memviewer.store.core.run import Run
+from memviewer.store.core.tables import Rows
 from recorder.format import Frame
 
 
@@ -58,7 +58,7 @@ def by_stack(run: Run, stacks: npt.NDArray[np.integer], sizes: npt.NDArray[np.in
     return root
 
 
-def by_holder(run: Run, roots: Iterable[Holder], growth: bool = False) -> Flame:
+def by_holder(run: Run, roots: Iterable[HolderNode], growth: bool = False) -> Flame:
     """Retained bytes, or with `growth` the bytes gained."""
     root = Flame("All")
     waiting = [(root, holder) for holder in roots]

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from memviewer.store.run import Process, Run
+from memviewer.store.core.run import Process, Run
 
 _MOST_LISTED = 8
 _POINTS = 1000
 
 
-class Change(NamedTuple):
+class ProcessGrowth(NamedTuple):
     process: Process
     first: int
     last: int
@@ -24,11 +24,11 @@ class DeviceChanges(NamedTuple):
     free_bytes: int | None
     total_bytes: int | None
     """At the last reading. None is unknown."""
-    changes: list[Change]
+    changes: list[ProcessGrowth]
     """Empty where the driver gives no memory by process."""
 
 
-def outside_changes(run: Run) -> list[Change]:
+def outside_changes(run: Run) -> list[ProcessGrowth]:
     """Of private memory. It is no verdict: a buffer that fills looks the same as a leak."""
     return _changes(run, _watched(run), "watch", "private_bytes")
 
@@ -57,14 +57,14 @@ def _watched(run: Run) -> list[Process]:
 
 def _changes(
     run: Run, processes: list[Process], table: str, column: str, device: str | None = None
-) -> list[Change]:
+) -> list[ProcessGrowth]:
     """Largest growth first."""
     changes = []
     for process in processes:
         sizes = run.series(table, column, process.index, device, points=_POINTS)
         if len(sizes.time):
             seconds = float(sizes.time[-1] - sizes.time[0])
-            changes.append(Change(process, int(sizes.low[0]), int(sizes.high[-1]), seconds))
+            changes.append(ProcessGrowth(process, int(sizes.low[0]), int(sizes.high[-1]), seconds))
     return sorted(changes, key=lambda change: change.first - change.last)[:_MOST_LISTED]
 
 

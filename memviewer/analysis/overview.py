@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from memviewer.analysis import endings
-from memviewer.analysis.cuda import DeviceTotals, devices
+from memviewer.analysis.allocator import DeviceTotals, devices
+from memviewer.analysis.common.process_groups import leads
 from memviewer.analysis.leaks.history import histories
-from memviewer.analysis.process_groups import leads
-from memviewer.store.run import Process, Run
-from memviewer.units import counted
+from memviewer.common.units import counted
+from memviewer.store.core.run import Process, Run
 from recorder.format.storage import LOST_ROWS
 
 _FEWEST_LOOKS = 4

@@ -13,8 +13,8 @@ import psutil
 
 from memviewer.attach import injectors, targets
 from memviewer.attach.payload import payload
-from memviewer.errors import MemviewerError
-from recorder import control
+from memviewer.common.errors import MemviewerError
+from recorder.launch import control
 from recorder.system.lifetimes import is_running
 
 _LEAVING_SECONDS = 15.0

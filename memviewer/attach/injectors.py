@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from memviewer.errors import MemviewerError
+from memviewer.common.errors import MemviewerError
 
 _PATIENCE = 60.0
 

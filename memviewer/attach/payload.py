@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from recorder import control
-from recorder.frames import OWN_FOLDER
+from recorder.launch import control
+from recorder.runtime.frames import OWN_FOLDER
 from recorder.system.lifetimes import birth
 
 # It parses in any Python 3. An exception that got out of it would end the target.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
-from memviewer.errors import MemviewerError
+from memviewer.common.errors import MemviewerError
 from recorder.journal import spool as spools
 
 _LISTING = "`memviewer attach` lists yours"

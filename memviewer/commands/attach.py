@@ -7,12 +7,12 @@ import math
 import sys
 from typing import TYPE_CHECKING
 
-from memviewer.errors import MemviewerError
-from memviewer.plain_text import printable, say
-from memviewer.units import format_bytes, format_change, format_seconds
+from memviewer.common.errors import MemviewerError
+from memviewer.common.plain_text import printable, say
+from memviewer.common.units import format_bytes, format_change, format_seconds
 
 if TYPE_CHECKING:
-    from memviewer.store.run import Run
+    from memviewer.store.core.run import Run
 
 EXAMPLES = """examples:
   memviewer attach                    list your Python processes
@@ -41,12 +41,12 @@ def execute(args: argparse.Namespace) -> int:
     if args.duration is not None and not args.duration > 0:
         raise MemviewerError("--duration must be a number of seconds above 0")
 
-    from memviewer.attach.visit import Visit
+    from memviewer.attach.attachment import Attachment
     from memviewer.gui.launch import has_display
     from memviewer.reports.terminal import print_report
     from memviewer.store import open_runs
 
-    with Visit(args.pid, args.output, args.inject) as visit:
+    with Attachment(args.pid, args.output, args.inject) as visit:
         if not args.no_window:
             if has_display():
                 visit.open_window()
@@ -63,8 +63,8 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _print_outside(run: Run) -> None:
+    from memviewer.analysis.common.process_groups import process_label
     from memviewer.analysis.outside import outside_changes, outside_devices
-    from memviewer.analysis.process_groups import process_label
 
     tables = {"Private memory as seen from outside": changes} if (changes := outside_changes(run)) else {}
     for gpu in outside_devices(run):

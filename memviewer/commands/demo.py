@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from memviewer.commands.main import main
-from memviewer.errors import MemviewerError
+from memviewer.common.errors import MemviewerError
 
 EXAMPLES = """examples:
   memviewer demo    leaves train.py and run.h5 in a new folder, memviewer-demo

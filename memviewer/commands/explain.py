@@ -9,8 +9,8 @@ import sys
 import textwrap
 from dataclasses import asdict
 
-from memviewer.errors import MemviewerError
-from memviewer.units import format_bytes
+from memviewer.common.errors import MemviewerError
+from memviewer.common.units import format_bytes
 
 EXAMPLES = """examples:
   memviewer explain "CUDA out of memory. Tried to allocate 530.00 MiB (GPU 0; ...)"
@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from memviewer.analysis.cuda.explanation import explain
+    from memviewer.analysis.allocator.explanation import explain
     from memviewer.reports.document import dumps
 
     result = explain(_standard_input() if args.message == ["-"] else " ".join(args.message))
@@ -42,7 +42,7 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _standard_input() -> str:
-    from memviewer.analysis.cuda.messages import LONGEST
+    from memviewer.analysis.allocator.messages import LONGEST
 
     data = sys.stdin.buffer.read(LONGEST + 1) if sys.stdin else b""
     if len(data) > LONGEST:

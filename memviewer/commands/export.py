@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from memviewer.errors import MemviewerError
+    from memviewer.common.errors import MemviewerError
 
     if args.table is not None and args.format != "csv":
         raise MemviewerError("--table goes only with --format csv")

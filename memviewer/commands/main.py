@@ -9,9 +9,9 @@ import re
 import sys
 from collections.abc import Sequence
 
-from memviewer.errors import MemviewerError
-from memviewer.plain_text import say
-from memviewer.version import __version__
+from memviewer.common.errors import MemviewerError
+from memviewer.common.plain_text import say
+from memviewer.common.version import __version__
 
 # Each is a module here with `configure(parser)` and `execute(args) -> int`. Only the chosen one is
 # imported, and it imports heavy libraries inside `execute`, so that --help answers at once.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from memviewer.commands.sources import HELP, add_options, output
-from memviewer.errors import MemviewerError
+from memviewer.common.errors import MemviewerError
 from memviewer.gui.launch import VIEWS, show
 
 EXAMPLES = """examples:

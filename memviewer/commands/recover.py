@@ -6,7 +6,7 @@ import argparse
 import os
 
 from memviewer.commands.sources import progress
-from memviewer.plain_text import printable
+from memviewer.common.plain_text import printable
 
 EXAMPLES = """example:
   memviewer recover run.h5    add what run.h5.journal/ holds, and make it a file that any HDF5 tool reads
@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     from memviewer.analysis import overview
     from memviewer.store import open_run
-    from memviewer.store.recording import recover
+    from memviewer.store.local.recording import recover
 
     with progress("Recovering") as advance:
         finished = recover(args.recording, advance)

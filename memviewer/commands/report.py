@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from memviewer.commands import sources
-from memviewer.plain_text import say
-from memviewer.units import parse_bytes
+from memviewer.common.plain_text import say
+from memviewer.common.units import parse_bytes
 
 EXAMPLES = """examples:
   memviewer report run.h5                                  the findings and the peaks

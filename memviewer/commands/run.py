@@ -14,8 +14,8 @@ import traceback
 from contextlib import suppress
 
 from memviewer.commands.child import end_like, supervised
-from memviewer.errors import MemviewerError
-from memviewer.plain_text import say
+from memviewer.common.errors import MemviewerError
+from memviewer.common.plain_text import say
 
 EXAMPLES = """examples:
   memviewer run train.py --epochs 1           record into run.h5, then print the findings
@@ -40,10 +40,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from recorder.follow import child_environment
     from recorder.journal.spool import claim_of
-    from recorder.options import Options
-    from recorder.writer.launch import start_writer
+    from recorder.launch.environment import child_environment
+    from recorder.launch.options import Options
+    from recorder.launch.writer_process import start_writer
 
     command = [_interpreter(args.python), *_program(args.module, args.script)]
     trace_steps = None if args.trace_steps is None else _steps(args.trace_steps)
@@ -133,7 +133,8 @@ def _report(output: str) -> None:
     """Nothing that goes wrong here may change the program's exit code."""
     try:
         from memviewer.reports.terminal import print_report
-        from memviewer.store import files, open_run
+        from memviewer.store import open_run
+        from memviewer.store.local import files
 
         if files.exists(output):
             with open_run(output) as run:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 
-from memviewer.errors import MemviewerError
+from memviewer.common.errors import MemviewerError
 
 EXAMPLES = """You do not run this yourself. On your own machine:
   memviewer open gpu-box:project/run.h5

@@ -11,11 +11,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from memviewer.errors import MemviewerError
-from memviewer.plain_text import printable, say
+from memviewer.common.errors import MemviewerError
+from memviewer.common.plain_text import printable, say
 
 if TYPE_CHECKING:
-    from memviewer.store.run import Run
+    from memviewer.store.core.run import Run
 
 HELP = "a recording, a folder of them, a PyTorch snapshot, or host:path"
 _PATIENCE = 0.5
@@ -88,8 +88,8 @@ def progress(title: str) -> Iterator[Callable[[float | None, str], None]]:
 @contextmanager
 def output(name: str, sources: Sequence[str]) -> Iterator[Path]:
     """Yields a path to write to. The file takes its name once it is whole, and an older one moves aside."""
+    from recorder.storage.file_names import move_aside
     from recorder.system.files import rename_if_free
-    from recorder.writer.names import move_aside
 
     path = Path(name)
     draft = None

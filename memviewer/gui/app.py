@@ -12,11 +12,11 @@ from PySide6.QtCore import QBuffer, QEvent, QEventLoop, QSettings, QTimer, qInst
 from PySide6.QtGui import QFontDatabase
 from PySide6.QtWidgets import QApplication
 
-from memviewer.errors import MemviewerError
+from memviewer.common.errors import MemviewerError
+from memviewer.gui.arenas import share_one_arena
 from memviewer.gui.model.opening import Request
 from memviewer.gui.preferences import Preferences
 from memviewer.gui.window import SIZE, Window
-from recorder.system.arenas import share_one_arena
 
 
 def _report(kind: object, context: object, message: str) -> None:

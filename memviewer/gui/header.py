@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 
 from memviewer.analysis import overview
-from memviewer.analysis.process_groups import group_processes, process_label
+from memviewer.analysis.common.process_groups import group_processes, process_label
+from memviewer.gui.core.session import OpenRuns
 from memviewer.gui.model.state import View
 from memviewer.gui.model.subject import Subject, describe_run
 from memviewer.gui.model.text import literal
-from memviewer.gui.session import Session
 from memviewer.gui.widgets.controls import Bar, Caption, Choice, button, label
 from memviewer.gui.widgets.feed import Feed
 from memviewer.store import control
@@ -45,7 +45,7 @@ def _processes(view: View) -> list[tuple[str, int]]:
 
 
 class Header(Bar):
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: OpenRuns) -> None:
         self.status = Caption()
         super().__init__(self.status)
         self._session = session

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from PySide6.QtWidgets import QApplication, QDialog, QGridLayout, QInputDialog, QLineEdit, QWidget
 
-from memviewer.errors import MemviewerError
+from memviewer.common.errors import MemviewerError
 from memviewer.gui.model.text import parse_place
 from memviewer.gui.widgets.controls import label
 from memviewer.gui.workspace import Workspace

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from functools import cache
 
-from memviewer.errors import MemviewerError
+from memviewer.common.errors import MemviewerError
 
 VIEWS = (
     "timeline",

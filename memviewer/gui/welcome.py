@@ -9,8 +9,8 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QIcon
 from PySide6.QtWidgets import QHBoxLayout, QListWidget, QProgressBar, QVBoxLayout, QWidget
 
+from memviewer.gui.core.theme import font
 from memviewer.gui.model.text import literal
-from memviewer.gui.theme import font
 from memviewer.gui.widgets.controls import button, label
 
 _CENTRE = Qt.AlignmentFlag.AlignHCenter

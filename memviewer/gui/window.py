@@ -17,15 +17,15 @@ from PySide6.QtGui import (
 )
 from PySide6.QtWidgets import QFileDialog, QMainWindow, QStackedWidget, QWidget
 
-from memviewer.gui import theme
-from memviewer.gui.jobs import Jobs
+from memviewer.gui.core import theme
+from memviewer.gui.core.jobs import Jobs
+from memviewer.gui.core.session import OpenRuns
 from memviewer.gui.keys import NAVIGATION, list_keys
 from memviewer.gui.model.demo import record_demo
 from memviewer.gui.model.opening import Request, open_subjects
 from memviewer.gui.model.subject import Subject
 from memviewer.gui.model.text import literal
 from memviewer.gui.preferences import Preferences
-from memviewer.gui.session import Session
 from memviewer.gui.welcome import Loading, Welcome, icon
 from memviewer.gui.widgets.controls import Notice
 from memviewer.gui.workspace import PANELS, Workspace
@@ -149,7 +149,7 @@ class Window(QMainWindow):
 
     def _show(self, request: Request, subjects: list[Subject]) -> None:
         self._drop_workspace()
-        session = Session(subjects, request, bool(self._dark), self)
+        session = OpenRuns(subjects, request, bool(self._dark), self)
         session.noticed.connect(self.notice.say)
         self.workspace = Workspace(session, self.preferences.keep_splitters)
         self.preferences.remember(request.sources)

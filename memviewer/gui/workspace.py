@@ -7,6 +7,7 @@ from collections.abc import Callable
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QStackedWidget, QTabBar, QWidget
 
+from memviewer.gui.core.session import OpenRuns
 from memviewer.gui.header import Header
 from memviewer.gui.model.state import View
 from memviewer.gui.model.text import literal, tooltip
@@ -14,25 +15,28 @@ from memviewer.gui.panels.compare import Compare
 from memviewer.gui.panels.details import Details
 from memviewer.gui.panels.findings import Findings
 from memviewer.gui.panels.flame import Flames
-from memviewer.gui.panels.fragmentation import Fragmentation
-from memviewer.gui.panels.graphs import Graphs
+from memviewer.gui.panels.fragmentation import FragmentationPanel
+from memviewer.gui.panels.graphs import GraphsPanel
 from memviewer.gui.panels.leaks import Leaks
-from memviewer.gui.panels.ledger import Ledger
-from memviewer.gui.panels.lifetimes import Addresses, Lifetimes
+from memviewer.gui.panels.ledger import LedgerPanel
+from memviewer.gui.panels.lifetimes import Addresses, LifetimesPanel
 from memviewer.gui.panels.processes import Processes
-from memviewer.gui.session import Session
 from memviewer.gui.timeline.timeline import Timeline
 from memviewer.gui.widgets.controls import UNLIMITED, column, label, splitter
 
-PANELS: dict[str, tuple[str, str, Callable[[Session], QWidget] | None]] = {
+PANELS: dict[str, tuple[str, str, Callable[[OpenRuns], QWidget] | None]] = {
     "timeline": ("Timeline", "Give the lanes the whole height", None),
     "leaks": ("Leaks", "Who holds the memory, and whose share grows", Leaks),
-    "graphs": ("Graphs", "Autograd graphs that are kept alive", Graphs),
+    "graphs": ("Graphs", "Autograd graphs that are kept alive", GraphsPanel),
     "flame": ("Flame graph", "Live memory by stack, holder or module", Flames),
-    "fragmentation": ("Fragmentation", "The allocator's segments and blocks at the cursor", Fragmentation),
-    "lifetimes": ("Lifetimes", "Every allocation from its birth to its end, stacked", Lifetimes),
+    "fragmentation": (
+        "Fragmentation",
+        "The allocator's segments and blocks at the cursor",
+        FragmentationPanel,
+    ),
+    "lifetimes": ("Lifetimes", "Every allocation from its birth to its end, stacked", LifetimesPanel),
     "addresses": ("Addresses", "Every allocation at its address, over time", Addresses),
-    "ledger": ("Ledger", "Where every byte of the device is, and what other settings would do", Ledger),
+    "ledger": ("Ledger", "Where every byte of the device is, and what other settings would do", LedgerPanel),
     "processes": ("Processes", "Ranks and workers side by side", Processes),
     "compare": ("Compare", "What changed from one run to the other", Compare),
 }
@@ -40,7 +44,7 @@ _SIDE = 360
 
 
 class Workspace(QWidget):
-    def __init__(self, session: Session, built: Callable[[QWidget], None]) -> None:
+    def __init__(self, session: OpenRuns, built: Callable[[QWidget], None]) -> None:
         """`built` hears of the workspace and of each panel, to restore their layout."""
         super().__init__()
         self.session = session

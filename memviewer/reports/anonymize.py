@@ -12,8 +12,8 @@ from functools import cache
 from pathlib import PureWindowsPath
 from typing import Any
 
-from memviewer.store.run import Run
-from memviewer.store.tables import Rows, Tables
+from memviewer.store.core.run import Run
+from memviewer.store.core.tables import Rows, Tables
 
 _SAFE_FACTS = re.compile(
     r"python|torch|cuda|memviewer|platform|cores|attach|env\.(PYTORCH_\w+|MALLOC_\w+|\w*(RANK|SIZE|THREADS))"

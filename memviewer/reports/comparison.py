@@ -7,11 +7,11 @@ from typing import Any
 
 from memviewer.analysis.compare import Comparison, FindingChange
 from memviewer.analysis.differences import Change
+from memviewer.common.units import format_bytes, format_change
 from memviewer.reports import wording
 from memviewer.reports.content import Entry, Report
 from memviewer.reports.document import finding_document
 from memviewer.reports.wording import Card
-from memviewer.units import format_bytes, format_change
 
 _VERDICTS = {
     "fixed": "FIXED",

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from memviewer.analysis import cuda, overview
+from memviewer.analysis import allocator, overview
+from memviewer.analysis.common.finding import SEVERITIES, Finding
+from memviewer.analysis.common.process_groups import leads
 from memviewer.analysis.diagnosis import diagnose
-from memviewer.analysis.finding import SEVERITIES, Finding
-from memviewer.analysis.process_groups import leads
 from memviewer.reports.ignores import Ignores
 from memviewer.store.allocator import allocator_of
-from memviewer.store.run import Process, Run
+from memviewer.store.core.run import Process, Run
 
 _MOST_REPLAYS = 2
 _WORST_ENDING_FIRST = ("oom", "running", "killed", "exception", "unknown", "exit")
@@ -24,7 +24,7 @@ class Part:
         self.run = run
         self.findings = diagnose(run)
         self.processes = {process.index: process for process in run.processes()}
-        self.devices = cuda.devices(run)
+        self.devices = allocator.devices(run)
         self.peaks = overview.peaks(run, self.devices)
         self.gaps = overview.gaps(run)
         self.complete = overview.lost_rows(run) is None
@@ -33,13 +33,15 @@ class Part:
         self.steps = overview.loop_steps(run) or None
         self.seconds = overview.seconds(run)
 
-    def what_ifs(self) -> dict[tuple[int, str], cuda.WhatIf]:
+    def what_ifs(self) -> dict[tuple[int, str], allocator.WhatIf]:
         """By process and device. A replay takes seconds, so with no device in trouble one is enough."""
         keys = {(f.process, f.device) for f in self.findings if f.kind in ("oom", "fragmentation")}
         by_size = sorted(self.devices, key=lambda one: -(one.peak_reserved_bytes or 0))
         chosen = [one for one in by_size if (one.process, one.name) in keys][:_MOST_REPLAYS] or by_size[:1]
         allocators = filter(None, (allocator_of(self.run, one.process, one.name) for one in chosen))
-        return {(found.process, found.device): found for found in filter(None, map(cuda.what_if, allocators))}
+        return {
+            (found.process, found.device): found for found in filter(None, map(allocator.what_if, allocators))
+        }
 
     @property
     def ended(self) -> str:

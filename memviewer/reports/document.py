@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from memviewer.analysis import cuda
+from memviewer.analysis import allocator
 from memviewer.reports.content import Entry, Part, Report, worst_ending
 
 SCHEMA = 1
@@ -52,7 +52,7 @@ def report_document(report: Report) -> dict[str, Any]:
             for peak in part.peaks
         ],
         "devices": [device for part in parts for device in _devices(part)],
-        "ooms": [_oom(part, oom) for part in parts for oom in cuda.ooms(part.run, part.findings)],
+        "ooms": [_oom(part, oom) for part in parts for oom in allocator.ooms(part.run, part.findings)],
         "gaps": [
             {"source": part.run.name, "probe": gap.probe, "step": gap.step, "reason": gap.reason}
             for part in parts
@@ -113,7 +113,7 @@ def _devices(part: Part) -> Iterator[dict[str, Any]]:
         }
 
 
-def _oom(part: Part, oom: cuda.PostMortem) -> dict[str, Any]:
+def _oom(part: Part, oom: allocator.PostMortem) -> dict[str, Any]:
     return {
         **_owner(part, oom.process),
         **_fields(oom, "device step requested_bytes request_exact largest_usable_block_bytes"),

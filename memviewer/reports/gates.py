@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from memviewer.analysis.finding import SEVERITIES
+from memviewer.analysis.common.finding import SEVERITIES
+from memviewer.common.units import counted, format_bytes
 from memviewer.reports.content import Report
-from memviewer.units import counted, format_bytes
 
 
 def failures(report: Report, fail_on: str | None, max_peak: int | None) -> list[str]:

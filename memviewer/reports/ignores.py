@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from memviewer.analysis.finding import Finding, Site
-from memviewer.errors import MemviewerError
+from memviewer.analysis.common.finding import Finding, Site
+from memviewer.common.errors import MemviewerError
 
 if sys.version_info >= (3, 11):
     import tomllib

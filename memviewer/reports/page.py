@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from memviewer.analysis.calm import calm_samples
-from memviewer.analysis.process_groups import leads, process_label
+from memviewer.analysis.common.process_groups import leads, process_label
+from memviewer.analysis.common.trend_samples import calm_samples
+from memviewer.common.units import format_bytes
+from memviewer.common.version import __version__
 from memviewer.reports import wording
 from memviewer.reports.content import Part, Report
 from memviewer.reports.svg import Chart, Line, figures, literal, palette_style
 from memviewer.store.allocator import allocators
-from memviewer.store.run import Process, Run
-from memviewer.store.tables import Rows
-from memviewer.units import format_bytes
-from memviewer.version import __version__
+from memviewer.store.core.run import Process, Run
+from memviewer.store.core.tables import Rows
 from recorder.format.objects import CATEGORIES
 
 _POINTS = 450

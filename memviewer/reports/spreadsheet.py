@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from memviewer.errors import MemviewerError
-from memviewer.plain_text import inert_cell
-from memviewer.store.run import Run
+from memviewer.common.errors import MemviewerError
+from memviewer.common.plain_text import inert_cell
+from memviewer.store.core.run import Run
 from recorder.format import TABLES, Column, storage
 
 _BATCH = 50_000

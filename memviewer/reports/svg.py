@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from memviewer.palette import NAMES, colour
-from memviewer.plain_text import printable
-from memviewer.units import byte_power, tick_spacing
+from memviewer.common.palette import NAMES, colour
+from memviewer.common.plain_text import printable
+from memviewer.common.units import byte_power, tick_spacing
 
 _WIDTH, _HEIGHT = 520, 220
 _LEFT, _RIGHT, _TOP, _BOTTOM = 72, 20, 10, 38

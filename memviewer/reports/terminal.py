@@ -11,12 +11,12 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from memviewer.errors import MemviewerError
-from memviewer.plain_text import printable
+from memviewer.common.errors import MemviewerError
+from memviewer.common.plain_text import printable
 from memviewer.reports import wording
 from memviewer.reports.content import Report
 from memviewer.reports.ignores import find_ignores
-from memviewer.store.run import Run
+from memviewer.store.core.run import Run
 
 _TAG_STYLES = {
     "bold red": ("LEAK", "NEW", "NEW LEAK", "REMAINS", "STILL LEAKS"),

@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from memviewer.analysis.cuda.facts import device_facts, device_rows
-from memviewer.errors import MemviewerError
+from memviewer.analysis.allocator.facts import device_facts, device_rows
+from memviewer.common.errors import MemviewerError
 from memviewer.store.allocator import ALLOCATED, FREE, PENDING, Allocator, State, allocators
 from memviewer.store.allocator.fold import mapped_runs
 from memviewer.store.allocator.ranges import merged_ranges, within
 from memviewer.store.allocator.state import tile, untile
 from memviewer.store.allocator.track import joined
-from memviewer.store.memory import unknown_rows
-from memviewer.store.run import Run
-from memviewer.store.tables import Rows
+from memviewer.store.core.memory import unknown_rows
+from memviewer.store.core.run import Run
+from memviewer.store.core.tables import Rows
 from recorder.format.allocator import EXPANDABLE, Action
 
 MOST_EVENTS = 2_000_000

@@ -6,13 +6,13 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from memviewer.analysis.cuda import DeviceTotals
-from memviewer.analysis.finding import Finding, Site
+from memviewer.analysis.allocator import DeviceTotals
+from memviewer.analysis.common.finding import Finding, Site
+from memviewer.analysis.common.process_groups import leads, process_label
 from memviewer.analysis.overview import memory_ending
-from memviewer.analysis.process_groups import leads, process_label
+from memviewer.common.units import counted, format_bytes, format_seconds
 from memviewer.reports.content import Entry, Part, Report
 from memviewer.store.control import was_left_running
-from memviewer.units import counted, format_bytes, format_seconds
 
 _MOST_SITES = 3
 _FITS = {True: " (would have fitted)", False: " (still out of memory)", None: ""}

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import socket
 
-from memviewer.errors import MemviewerError
-from memviewer.store.run import Run
-from recorder import control
+from memviewer.common.errors import MemviewerError
+from memviewer.store.core.run import Run
 from recorder.journal import spool as spools
+from recorder.launch import control
 
 STATE = "attach"
 """The key of `info` that says how `memviewer attach` sees the run: `outside`, `waiting` or `injected`."""

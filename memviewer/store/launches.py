@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from memviewer.store.core.run import Run
 from memviewer.store.merged import MergedRun
-from memviewer.store.run import Run
 
 _MARKS = ("env.WORLD_SIZE", "env.TORCHELASTIC_RUN_ID", "env.MASTER_PORT", "env.SLURM_JOB_ID")
 _CLOCK_SECONDS = 5.0

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from memviewer.errors import MemviewerError
-from memviewer.store.memory import MemoryTables
-from memviewer.store.run import Process, Run, Series
-from memviewer.store.tables import Rows
+from memviewer.common.errors import MemviewerError
+from memviewer.store.core.memory import MemoryTables
+from memviewer.store.core.run import Process, Run, Series
+from memviewer.store.core.tables import Rows
 from recorder.format import TABLES, storage
-from recorder.writer.rows import joined
+from recorder.storage.rows import joined
 
 _SHARED = {table.name for table in storage.TABLES}
 

@@ -6,13 +6,13 @@ import os
 from collections.abc import Iterable
 from contextlib import ExitStack
 
-from memviewer.errors import MemviewerError
-from memviewer.store import files
+from memviewer.common.errors import MemviewerError
+from memviewer.store.core.run import Run
+from memviewer.store.core.tables import Progress
 from memviewer.store.launches import merge_launches
+from memviewer.store.local import files
 from memviewer.store.remote.client import open_remote
 from memviewer.store.remote.ssh import split_source
-from memviewer.store.run import Run
-from memviewer.store.tables import Progress
 
 Source = str | os.PathLike[str]
 

@@ -10,11 +10,11 @@ from itertools import count
 from typing import Any
 
 from ..format import CODES, TABLES, Stack
-from ..interruptions import ignoring, reraise_if_interruption
+from ..runtime.interruptions import ignoring, reraise_if_interruption
+from ..runtime.turns import Turn
+from ..runtime.unpatched import os, time
 from ..system.descriptors import KeptFile, exists
 from ..system.memory import own_birth
-from ..turns import Turn
-from ..unpatched import os, time
 from . import framing
 from .spool import first_to_warn
 

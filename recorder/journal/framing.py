@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from zlib import crc32
 
 from ..format import TABLES
-from ..masking import masked, own_credentials
+from ..format.masking import masked, own_credentials
 
 VERSION = 1
 
@@ -34,7 +34,7 @@ FIRST_LAYOUT = 16
 """Tags from here on are followed by one packed row."""
 
 
-class Segment(NamedTuple):
+class SegmentHeader(NamedTuple):
     opened: int
     """When the journal was opened, in Unix nanoseconds. With `pid` it names the journal."""
     pid: int
@@ -45,7 +45,7 @@ class Segment(NamedTuple):
         return f"{self.opened}-{self.pid}.{self.number}"
 
     @classmethod
-    def named(cls, name: str) -> Segment | None:
+    def named(cls, name: str) -> SegmentHeader | None:
         match = re.fullmatch(r"([0-8]?[0-9]{1,18})-([0-9]{1,9})\.([0-9]{1,9})", name)
         return cls(*map(int, match.groups())) if match else None
 

@@ -6,7 +6,7 @@ import os
 from contextlib import suppress
 from zlib import crc32
 
-from .framing import FRAME, LARGEST_RECORD, TAG, Segment
+from .framing import FRAME, LARGEST_RECORD, TAG, SegmentHeader
 
 _READ_BYTES = 4 << 20
 
@@ -14,7 +14,7 @@ _READ_BYTES = 4 << 20
 def segments_in(spool: str) -> dict[tuple[int, int], list[int]]:
     """The numbers of the segments of each journal, oldest first."""
     found: dict[tuple[int, int], list[int]] = {}
-    for segment in sorted(filter(None, map(Segment.named, os.listdir(spool)))):
+    for segment in sorted(filter(None, map(SegmentHeader.named, os.listdir(spool)))):
         found.setdefault((segment.opened, segment.pid), []).append(segment.number)
     return found
 
@@ -35,7 +35,7 @@ def split(data: bytes) -> tuple[list[bytes], int]:
 class Tail:
     """A place in a journal."""
 
-    def __init__(self, spool: str, segment: Segment) -> None:
+    def __init__(self, spool: str, segment: SegmentHeader) -> None:
         self.spool, self.segment, self.offset = spool, segment, 0
         self.behind = False
         """Whether the last call stopped before the end of what there is."""

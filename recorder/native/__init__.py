@@ -8,9 +8,9 @@ import sys
 from typing import Any
 
 from ..format import Stack
-from ..frames import OWN_FOLDER, frame_at
-from ..interruptions import reraise_if_interruption
-from ..unpatched import interpreter
+from ..runtime.frames import OWN_FOLDER, frame_at
+from ..runtime.interruptions import reraise_if_interruption
+from ..runtime.unpatched import interpreter
 
 SWITCH = "MEMVIEWER_NO_HOOK"
 MOST_BLOCKS = 1 << 24

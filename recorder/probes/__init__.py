@@ -1,7 +1,7 @@
 """One module per source of facts inside the training process. Probes run in the order given here."""
 
-from ..probe import Probe
 from .allocations import Allocations
+from .base import Probe
 from .collector import Collections
 from .cpu_allocator import CpuAllocator
 from .cuda import CUDA_PROBES

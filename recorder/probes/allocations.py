@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from .. import native
 from ..format import UNKNOWN
 from ..format.objects import CATEGORIES
-from ..probe import Host, Origin, Probe, Sample
+from .base import Host, Origin, Probe, Sample
 
 _FAST_STEP = 0.02
 """Seconds. Below this, small blocks get a stack only now and then."""

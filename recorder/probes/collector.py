@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..probe import Host, Probe
-from ..unpatched import gc
+from ..runtime.unpatched import gc
 from .allocations import Allocations
+from .base import Host, Probe
 
 
 class Collections(Probe):

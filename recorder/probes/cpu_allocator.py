@@ -6,14 +6,15 @@ import bisect
 import sys
 from collections.abc import Iterable
 
-from .. import identity, native
-from ..collection import uncounted
+from .. import native
 from ..format.allocator import STATE_INTERVAL, Action
-from ..probe import Host, Probe, Sample
+from ..runtime.collection import uncounted
+from ..runtime.unpatched import time
+from ..system import identity
 from ..system.memory import writable_ranges
-from ..unpatched import time
 from .allocations import Allocations
-from .layouts import Differences, Entry, Layout, state_rows
+from .base import Host, Probe, Sample
+from .layouts import AllocatorLayout, Differences, LayoutEntry, state_rows
 
 _AUTOMATIC_STEPS = (3, 6)
 _AUTOMATIC_EVENTS = 100_000
@@ -111,7 +112,7 @@ class CpuAllocator(Probe):
         else:
             self._hook.drain(0, earlier_events)
         blocks = self._blocks(packed)
-        self.host.write("allocator_events", *state_rows("cpu", Layout({}, blocks), opening))
+        self.host.write("allocator_events", *state_rows("cpu", AllocatorLayout({}, blocks), opening))
         self._tracing = True
         self._restate_at = self._events + max(STATE_INTERVAL, 2 * len(blocks))
 
@@ -122,10 +123,10 @@ class CpuAllocator(Probe):
             self.host.bulk("allocator_events", native.EVENT_COLUMNS, rows, stacks=stacks, device="cpu")
             self._events += len(rows) // native.EVENT.size
 
-    def _blocks(self, packed: bytes) -> dict[int, Entry]:
+    def _blocks(self, packed: bytes) -> dict[int, LayoutEntry]:
         stack_at, step_at = self._source.stacks.get, self._source.step_at
         return {
-            address: Entry(
+            address: LayoutEntry(
                 Action.BLOCK, address, size, size, stack=stack_at(stack), first_step=step_at(clock)
             )
             for address, size, stack, clock in native.BLOCK.iter_unpack(packed)
@@ -136,7 +137,7 @@ class CpuAllocator(Probe):
             return
         if listed := self._hook.blocks(_MOST_SAMPLED):
             blocks = self._blocks(listed[0])
-            self._differences.add(sample, Layout(_segments(blocks.values()), blocks))
+            self._differences.add(sample, AllocatorLayout(_segments(blocks.values()), blocks))
         elif not self._crowded:
             self.host.gap("address map", f"more than {_MOST_SAMPLED:,} live CPU blocks: they are not listed")
         self._crowded = not listed
@@ -150,7 +151,7 @@ def _trains_on_cpu() -> bool:
     return identity.name() != "DataLoader worker" and not sys.modules["torch"].cuda.is_initialized()
 
 
-def _segments(blocks: Iterable[Entry]) -> dict[int, Entry]:
+def _segments(blocks: Iterable[LayoutEntry]) -> dict[int, LayoutEntry]:
     """The kernel's mappings that hold a block. The rest of one may be free, or hold anything else."""
     ranges = writable_ranges()
     starts = [start for start, _ in ranges]
@@ -165,4 +166,4 @@ def _segments(blocks: Iterable[Entry]) -> dict[int, Entry]:
             spans[-1][1] = ranges[last][1]
         else:
             spans.append([starts[first], ranges[last][1]])
-    return {start: Entry(Action.SEGMENT, start, end - start) for start, end in spans}
+    return {start: LayoutEntry(Action.SEGMENT, start, end - start) for start, end in spans}

@@ -10,12 +10,12 @@ import sys
 from typing import Any
 
 from ..format import Stack
-from ..frames import stack_of
-from ..interruptions import reraise_if_interruption
-from ..probe import Host, Origin, Probe
-from ..stillness import callers
-from ..unpatched import get_ident, interpreter
+from ..runtime.frames import stack_of
+from ..runtime.interruptions import reraise_if_interruption
+from ..runtime.isolation import callers
+from ..runtime.unpatched import get_ident, interpreter
 from .allocations import Allocations
+from .base import Host, Origin, Probe
 
 _WINDOW = 60
 """Steps under the mode: the first ones, and those after growth is seen."""

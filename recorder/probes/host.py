@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from ..format import TABLES, UNKNOWN
-from ..probe import Host, Probe
+from ..runtime.unpatched import time
 from ..system import memory
-from ..unpatched import time
 from .allocations import Allocations
+from .base import Host, Probe
 
 _NOTHING = (UNKNOWN, UNKNOWN)
 _EARLY_ROWS = 256

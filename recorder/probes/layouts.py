@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from ..format import UNKNOWN, Stack
 from ..format.allocator import Action
-from ..probe import Receipt, Sample
+from .base import Receipt, Sample
 
 
-class Entry(NamedTuple):
+class LayoutEntry(NamedTuple):
     """A segment or a live block. `action` is SEGMENT, BLOCK or PENDING_BLOCK."""
 
     action: int
@@ -24,25 +24,25 @@ class Entry(NamedTuple):
     first_step: int = UNKNOWN
 
 
-class Layout(NamedTuple):
+class AllocatorLayout(NamedTuple):
     """Entries by address."""
 
-    segments: dict[int, Entry]
-    blocks: dict[int, Entry]
+    segments: dict[int, LayoutEntry]
+    blocks: dict[int, LayoutEntry]
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self) -> Iterator[LayoutEntry]:
         yield from self.segments.values()
         yield from self.blocks.values()
 
 
-def event_row(entry: Entry, **columns: Any) -> dict[str, Any]:
+def event_row(entry: LayoutEntry, **columns: Any) -> dict[str, Any]:
     """The entry as a row of `allocator_events`."""
     row = entry._asdict()
     row["step"] = row.pop("first_step")
     return row | columns
 
 
-def state_rows(device: str, layout: Layout, opening: Action) -> list[dict[str, Any]]:
+def state_rows(device: str, layout: AllocatorLayout, opening: Action) -> list[dict[str, Any]]:
     """A full state for `allocator_events`. `opening` is BEGIN or RESTATE."""
     rows = [event_row(entry, device=device, time=float("nan")) for entry in layout.entries()]
     return [{"device": device, "action": opening}, *rows]
@@ -53,12 +53,12 @@ class Differences:
 
     def __init__(self, device: str) -> None:
         self._device = device
-        self._last = Layout({}, {})
+        self._last = AllocatorLayout({}, {})
         self._last_sample = 0
         self._receipt = Receipt()
         self._rows_since_full = 0
 
-    def add(self, sample: Sample, layout: Layout) -> None:
+    def add(self, sample: Sample, layout: AllocatorLayout) -> None:
         """The layout is kept, and must not be changed afterwards."""
         entries = [
             *_changes(self._last.segments, layout.segments, Action.SEGMENT_FREE),
@@ -77,6 +77,10 @@ class Differences:
         self._last, self._last_sample, self._receipt = layout, sample.number, sample.receipt
 
 
-def _changes(old: dict[int, Entry], new: dict[int, Entry], removal: Action) -> Iterator[Entry]:
-    yield from (Entry(removal, address, entry.size) for address, entry in old.items() if address not in new)
+def _changes(
+    old: dict[int, LayoutEntry], new: dict[int, LayoutEntry], removal: Action
+) -> Iterator[LayoutEntry]:
+    yield from (
+        LayoutEntry(removal, address, entry.size) for address, entry in old.items() if address not in new
+    )
     yield from (entry for address, entry in new.items() if old.get(address) != entry)

@@ -7,10 +7,10 @@ from collections import Counter
 from typing import Any
 
 from ..format import Stack
-from ..frames import OWN_FOLDER, frame_at
-from ..probe import Host, Probe
+from ..runtime.frames import OWN_FOLDER, frame_at
+from ..runtime.unpatched import os, threads, time
 from ..system.descriptors import exists
-from ..unpatched import os, threads, time
+from .base import Host, Probe
 
 _FIRST_STEP = 4
 _FIRST_SECONDS, _LONGEST_SECONDS = 15.0, 120.0

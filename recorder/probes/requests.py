@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..control import Requests
-from ..probe import Host, Probe
+from ..launch.control import Requests
+from .base import Host, Probe
 
 _PATIENCE = 1.0
 """Seconds to wait for the end of a step, where samples compare best."""

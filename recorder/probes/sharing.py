@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..probe import Host, Probe, Sample
 from ..system.memory import shared_bytes
+from .base import Host, Probe, Sample
 
 
 class Sharing(Probe):

@@ -6,10 +6,10 @@ import threading
 from collections import Counter
 
 from ..format import Stack
-from ..frames import OWN_FOLDER, stack_of
-from ..probe import Host, Probe
-from ..stillness import other_stacks
-from ..unpatched import time
+from ..runtime.frames import OWN_FOLDER, stack_of
+from ..runtime.isolation import other_stacks
+from ..runtime.unpatched import time
+from .base import Host, Probe
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 2.0, 60.0
 

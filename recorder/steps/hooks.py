@@ -12,13 +12,13 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
-from ..classes import module_of
-from ..imports import ImportWatcher
-from ..probe import Loop
-from ..stillness import other_stacks
-from ..unpatched import get_ident, interpreter, time
+from ..probes.base import Loop
+from ..runtime.classes import module_of
+from ..runtime.imports import ImportWatcher
+from ..runtime.isolation import other_stacks
+from ..runtime.patches import Announced, Patch, frame_evaluation, uncompiled
+from ..runtime.unpatched import get_ident, interpreter, time
 from .counter import StepCounter
-from .patches import Announced, Patch, frame_evaluation, uncompiled
 from .replays import GraphReplays
 
 _HOOK_TRIES = 2000

@@ -12,11 +12,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ..stillness import callers
-from ..unpatched import get_ident, interpreter
-from ..weak import WeakTable
+from ..runtime.isolation import callers
+from ..runtime.patches import Announced, Patch, uncompiled
+from ..runtime.unpatched import get_ident, interpreter
+from ..runtime.weak import WeakTable
 from .counter import StepCounter
-from .patches import Announced, Patch, uncompiled
 
 _Event = tuple[str, "weakref.ref[Any] | None"]
 """A source of steps, and the optimizer or model."""

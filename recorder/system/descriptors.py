@@ -12,8 +12,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ..interruptions import ignoring
-from ..unpatched import os, time
+from ..runtime.interruptions import ignoring
+from ..runtime.unpatched import os, time
 
 _PRIVATE = getattr(os, "O_CLOEXEC", 0) | getattr(os, "O_BINARY", 0)
 _CHUNK = 1 << 14

@@ -12,8 +12,8 @@ import time
 from contextlib import suppress
 
 from ..journal.spool import claim_of, live_of
+from ..storage.file_names import publish
 from ..system.files import is_open_for_writing, rename_if_free
-from .names import publish
 
 LARGEST = 64 << 20
 """A larger live file is no longer copied, and the last copy stays."""

@@ -10,15 +10,15 @@ import time
 from contextlib import suppress
 
 from ..journal import spool as spools
-from .intake import Intake
-from .launch import warn
-from .live import LiveFile, cause
-from .names import gave_way, publish
+from ..launch.writer_process import warn
+from ..storage.file_names import gave_way, publish
+from ..storage.journal_reader import JournalReader
+from ..storage.live import LiveFile, cause
+from ..storage.repack import repack
+from ..storage.replay import recover
+from ..storage.zooming import Zoomer
 from .preview import Preview
-from .repack import repack
-from .replay import recover
 from .watching import Paced, Watcher
-from .zooming import Zoomer
 
 TICK_SECONDS = 0.4
 """A tick costs about 2.5 ms, and a live view must stay under a second behind."""
@@ -26,12 +26,12 @@ _ORPHAN_SECONDS = 2.0
 """How long children are followed after their program has died."""
 
 
-class Recording:
+class RecordingWriter:
     def __init__(self, output: str, owner: spools.Owner) -> None:
         self._output, self._owner = output, owner
         self._spool = spools.spool_of(output, owner)
         self._folder = os.open(self._spool, os.O_RDONLY)
-        self._intake, self._zoomer = Intake(self._spool), Zoomer()
+        self._intake, self._zoomer = JournalReader(self._spool), Zoomer()
         self._watcher = Watcher(self._intake)
         self._intake.obey({"info": {"host": owner.host, "user": _user(), "spool": self._spool}})
         self._file = LiveFile(spools.live_of(output), owner.recording)
@@ -147,7 +147,7 @@ def main(job: str, output: str) -> None:
         if job == "recover":
             finished = recover(output) or output
         elif owner:
-            recording = Recording(output, owner)
+            recording = RecordingWriter(output, owner)
             recording.follow()
             finished = recording.finish()
         else:

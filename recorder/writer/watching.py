@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ..storage.journal_reader import JournalReader, Member
 from ..system import outside
 from ..system.lifetimes import Lifetime, birth, is_running
-from .intake import Intake, Member
 from .nvml import GpuWatch
 
 SHARE = 0.003
@@ -42,7 +42,7 @@ class _Watched:
 
 
 class Watcher:
-    def __init__(self, intake: Intake) -> None:
+    def __init__(self, intake: JournalReader) -> None:
         self._intake = intake
         self._watched: dict[int, _Watched] = {}
         self._private: dict[int, dict[str, float]] = {}

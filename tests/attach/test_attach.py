@@ -9,10 +9,10 @@ import psutil
 import pytest
 
 from memviewer.attach import injection
-from memviewer.errors import MemviewerError
+from memviewer.common.errors import MemviewerError
 from memviewer.store import open_run
 from memviewer.store.control import can_sample, request_sample
-from recorder import control
+from recorder.launch import control
 from tests.support.cli import MEMVIEWER, memviewer, refusal, wait_until
 from tests.support.targets import attached, running
 

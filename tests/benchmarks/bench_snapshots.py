@@ -15,7 +15,7 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-from memviewer.analysis.cuda import rasters
+from memviewer.analysis.allocator import rasters
 from memviewer.store import open_run
 from memviewer.store.allocator import allocators
 from memviewer.store.allocator.fold import fold

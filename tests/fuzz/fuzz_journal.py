@@ -17,10 +17,10 @@ BREAK = b"\n--\n"
 
 def check(data):
     """Whatever follows a whole record, that record is read, and so is every table of the result."""
-    from memviewer.store.run import Run
+    from memviewer.store.core.run import Run
     from recorder.format import TABLES
     from recorder.journal import framing
-    from recorder.writer.replay import Replay
+    from recorder.storage.replay import Replay
 
     *bodies, raw = data.split(BREAK)
     first = framing.record(framing.ROWS, {"tables": {"steps": [{"step": 1, "rss": 7}]}})
@@ -94,7 +94,7 @@ def main():
 
     sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
     with atheris.instrument_imports(include=["recorder"], enable_loader_override=False):
-        import recorder.writer.replay  # noqa: F401
+        import recorder.storage.replay  # noqa: F401
     fuzz(check, seeds())
 
 

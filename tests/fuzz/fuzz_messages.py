@@ -13,9 +13,9 @@ from pathlib import Path
 
 
 def check(data):
-    from memviewer.analysis.cuda.explanation import explain
-    from memviewer.errors import MemviewerError
-    from recorder.endings import ending
+    from memviewer.analysis.allocator.explanation import explain
+    from memviewer.common.errors import MemviewerError
+    from recorder.system.endings import ending
 
     text = data.decode("utf-8", "replace")
     assert ending(RuntimeError(text))["how"] in ("oom", "exception")
@@ -34,9 +34,9 @@ def main():
 
     sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
     with atheris.instrument_imports(include=["memviewer", "recorder"], enable_loader_override=False):
-        import memviewer.analysis.cuda.explanation  # noqa: F401
-    from tests.cuda.test_error_sources import MESSAGES, ORDINARY
-    from tests.cuda.test_explain import GENERATIONS, START
+        import memviewer.analysis.allocator.explanation  # noqa: F401
+    from tests.analysis.allocator.test_error_sources import MESSAGES, ORDINARY
+    from tests.analysis.allocator.test_explain import GENERATIONS, START
 
     seeds = [*(text for _, text, _ in MESSAGES), *ORDINARY, *(START + text for text in GENERATIONS.values())]
     with tempfile.TemporaryDirectory() as corpus:

@@ -29,8 +29,8 @@ def wire(data):
 
 def small_run(path=None, progress=None):
     """In place of the server's files, so that no path that the fuzzer makes up is opened."""
-    from memviewer.store.memory import MemoryTables
-    from memviewer.store.run import Run
+    from memviewer.store.core.memory import MemoryTables
+    from memviewer.store.core.run import Run
 
     tables = MemoryTables()
     tables.add("steps", [{"step": 1}, {"step": 2}])
@@ -38,7 +38,7 @@ def small_run(path=None, progress=None):
 
 
 def check_server(data):
-    from memviewer.errors import MemviewerError
+    from memviewer.common.errors import MemviewerError
     from memviewer.store.remote import server
 
     with mock.patch.object(server, "open_files", small_run), suppress(MemviewerError):
@@ -47,7 +47,7 @@ def check_server(data):
 
 def check_client(data):
     """Any answers give rows or one line for the user."""
-    from memviewer.errors import MemviewerError
+    from memviewer.common.errors import MemviewerError
     from memviewer.store.remote import client, messages, ssh
 
     answers = wire(data)

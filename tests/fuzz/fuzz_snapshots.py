@@ -21,8 +21,8 @@ from memviewer.analysis.diagnosis import diagnose
 from memviewer.store.allocator import allocators
 from memviewer.store.snapshots.reader import Refusal
 from memviewer.store.snapshots.reader.flatten import ACTIONS
-from tests.cuda.test_damaged_snapshots import ODD_VALUES, containers, sound, use
-from tests.cuda.test_import import labelled
+from tests.store.snapshots.test_damaged_snapshots import ODD_VALUES, containers, sound, use
+from tests.store.snapshots.test_import import labelled
 from tests.support.gpu.snapshots import as_run
 
 SOUND = [sound(""), sound("expandable_segments:True"), json.dumps(labelled())]

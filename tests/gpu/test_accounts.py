@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from memviewer.analysis.cuda.ledger import ledger_series
+from memviewer.analysis.allocator.ledger import ledger_series
 from memviewer.store import open_run
 from tests.support.gpu import MIB, gpu_environment, record_on_gpu, run_on_gpu
 from tests.support.gpu.emulator import CONTEXT, DRIVERS_OWN

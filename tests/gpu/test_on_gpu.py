@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from memviewer.analysis import cuda
+from memviewer.analysis import allocator
 from memviewer.store import open_run
 from memviewer.store.allocator import allocator_of
 from tests.support.gpu import MIB, machine, programs, record_on_gpu, run_on_gpu
@@ -59,7 +59,7 @@ def test_a_leak_is_named_with_its_holder_and_line(tmp_path):
 def test_the_ledger_adds_up_and_the_model_follows_the_trace(tmp_path):
     recording = recorded(tmp_path, MODEL + "    for _ in range(60): step(), time.sleep(0.1)")
     with open_run(str(recording.path)) as run:
-        (totals,), what_if = cuda.devices(run), cuda.what_if(allocator_of(run, 0, "cuda:0"))
+        (totals,), what_if = allocator.devices(run), allocator.what_if(allocator_of(run, 0, "cuda:0"))
     assert sum(size or 0 for size in totals.ledger.parts.values()) == totals.ledger.capacity_bytes
     assert (totals.ledger.parts["outside"] or totals.ledger.parts["unsplit"]) > 100 * MIB
     assert what_if.exact and not recording.leaks
@@ -140,7 +140,7 @@ def test_a_what_if_predicts_a_real_second_run(tmp_path, setting):
     """
     )
     with open_run(str(recorded(tmp_path, program).path)) as run:
-        what_if = cuda.what_if(allocator_of(run, 0, "cuda:0"))
+        what_if = allocator.what_if(allocator_of(run, 0, "cuda:0"))
     predicted = next(one.peak_reserved_bytes for one in what_if.estimates if one.setting == setting)
     assert what_if.exact
     assert predicted == pytest.approx(plain(tmp_path, program, PYTORCH_CUDA_ALLOC_CONF=setting), rel=0.05)

@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 
-from memviewer.analysis.cuda.ledger import ledger_series
+from memviewer.analysis.allocator.ledger import ledger_series
 from memviewer.store import open_run
 from memviewer.store.allocator import allocator_of
 from recorder.format.objects import CATEGORIES

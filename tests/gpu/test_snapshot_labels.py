@@ -1,6 +1,6 @@
 """The labels in a snapshot that torch itself wrote."""
 
-from memviewer.analysis.cuda.facts import own_frame
+from memviewer.analysis.allocator.facts import own_frame
 from memviewer.store.allocator import allocators
 from memviewer.store.snapshots import import_snapshot
 from tests.support.gpu import MIB, run_on_gpu

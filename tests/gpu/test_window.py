@@ -10,7 +10,7 @@ pytest.importorskip("pytestqt")
 from PySide6.QtCore import QPoint
 from PySide6.QtGui import QImage
 
-from memviewer.units import format_bytes
+from memviewer.common.units import format_bytes
 from tests.gui.conftest import qapp, start  # noqa: F401
 from tests.gui.test_wandering import wander
 from tests.support.cli import memviewer

@@ -4,7 +4,7 @@ import numpy as np
 
 from recorder.format import Frame
 from recorder.format.allocator import STATE_INTERVAL, Action
-from recorder.writer.rows import joined, unknown_rows
+from recorder.storage.rows import joined, unknown_rows
 from tests.support.synthetic import BEGAN, STEP_SECONDS, Synthetic
 
 MIB = 1 << 20

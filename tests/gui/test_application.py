@@ -7,12 +7,12 @@ from PySide6.QtCore import QMimeData, QPoint, QPointF, Qt, QUrl
 from PySide6.QtGui import QDragEnterEvent, QDropEvent, QImage
 from PySide6.QtWidgets import QApplication, QFileDialog, QSplitter
 
-from memviewer.gui import theme
-from memviewer.gui.jobs import Jobs
+from memviewer.common.palette import colour
+from memviewer.gui.core import theme
+from memviewer.gui.core.jobs import Jobs
 from memviewer.gui.launch import VIEWS
 from memviewer.gui.model.opening import Request
 from memviewer.gui.workspace import PANELS
-from memviewer.palette import colour
 from tests.gui.user import LEFT, PLAIN
 from tests.support.cli import wait_until
 

@@ -1,7 +1,7 @@
 import pickle
 
 from memviewer.gui.model.picks import BlockPick
-from tests.cuda.test_import import labelled
+from tests.store.snapshots.test_import import labelled
 
 
 def test_the_details_of_a_block_show_its_labels_as_plain_text(start, tmp_path):

@@ -5,8 +5,8 @@ import pytest
 
 from memviewer.gui.header import describe_status
 from memviewer.gui.model.subject import Subject
-from memviewer.store.memory import MemoryTables
-from memviewer.store.run import Run
+from memviewer.store.core.memory import MemoryTables
+from memviewer.store.core.run import Run
 from tests.gui.programs import UNTIL_TOLD
 from tests.support.cli import MEMVIEWER, ROOT, environment, wait_until, write_script
 from tests.support.journals import Loop

@@ -6,20 +6,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from memviewer.analysis import flame
-from memviewer.analysis.holder_tree import find, holder_tree
-from memviewer.analysis.process_groups import find_outlier, group_processes
-from memviewer.errors import MemviewerError
+from memviewer.analysis.common.holder_tree import find, holder_tree
+from memviewer.analysis.common.process_groups import find_outlier, group_processes
+from memviewer.common.errors import MemviewerError
 from memviewer.gui.model.block_map import BlockMap
 from memviewer.gui.model.curves import Points
 from memviewer.gui.model.editor import editor_command
-from memviewer.gui.model.rows import Column, Row, as_text
-from memviewer.gui.model.state import State
+from memviewer.gui.model.rows import Row, TableColumn, as_text
+from memviewer.gui.model.state import ViewState
 from memviewer.gui.model.subject import Subject
 from memviewer.gui.model.text import clock, parse_place
 from memviewer.gui.model.ticks import ticks
 from memviewer.store.allocator import FREE, allocators
-from memviewer.store.memory import MemoryTables
-from memviewer.store.run import Process, Run
+from memviewer.store.core.memory import MemoryTables
+from memviewer.store.core.run import Process, Run
 from recorder.format import Frame
 from tests.support.gpu.snapshots import as_run, churn, device, dump
 
@@ -52,7 +52,7 @@ MOVES = st.one_of(
 
 @given(st.lists(MOVES, max_size=25))
 def test_no_sequence_of_moves_leaves_the_run(moves):
-    state = State.starting(STEPPING)
+    state = ViewState.starting(STEPPING)
     for name, *arguments in moves:
         getattr(state, name)(*arguments)
         (low, high), end = state.view.range, state.view.extent[1] + 1e-9
@@ -158,7 +158,8 @@ def test_a_launchers_ranks_are_peers_and_only_a_clear_lead_is_an_outlier():
 def test_copied_text_is_no_formula_and_keeps_its_columns():
     rows = [Row(0, ("=cmd()\tx", -5)), Row(1, ("plain", None))]
     assert (
-        as_text([Column("Name"), Column("Size", "bytes")], rows) == "Name\tSize\n'=cmd()\\tx\t-5\nplain\t\n"
+        as_text([TableColumn("Name"), TableColumn("Size", "bytes")], rows)
+        == "Name\tSize\n'=cmd()\\tx\t-5\nplain\t\n"
     )
 
 

@@ -4,9 +4,9 @@ from PySide6.QtCore import QPoint, Qt
 from PySide6.QtGui import QColor
 from PySide6.QtWidgets import QApplication, QDialog, QLabel
 
-from memviewer.palette import colour
+from memviewer.common.palette import colour
+from memviewer.common.units import format_bytes
 from memviewer.store import open_run
-from memviewer.units import format_bytes
 from tests.gui.programs import MARKUP, SPIKE
 from tests.gui.scenes import write_steps
 

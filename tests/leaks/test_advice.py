@@ -4,10 +4,10 @@ import textwrap
 
 import pytest
 
+from memviewer.analysis.common.holder_tree import lies_under
 from memviewer.analysis.diagnosis import diagnose
-from memviewer.analysis.holder_tree import lies_under
-from memviewer.store.memory import MemoryTables
-from memviewer.store.run import Run
+from memviewer.store.core.memory import MemoryTables
+from memviewer.store.core.run import Run
 from tests.support.forked import diagnose_all
 
 LOOP = """\

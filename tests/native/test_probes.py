@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
-from memviewer.analysis.native_sites import native_sites
+from memviewer.analysis.common.native_sites import native_sites
 from memviewer.store import open_run
 from memviewer.store.allocator import allocators
 from recorder.format.allocator import STATE_INTERVAL, Action

@@ -10,7 +10,7 @@ import pytest
 
 import memviewer
 import recorder
-from memviewer.analysis.finding import Finding
+from memviewer.analysis.common.finding import Finding
 from memviewer.commands.main import COMMANDS, build_parser
 from memviewer.library import Recording
 from tests.support import cli

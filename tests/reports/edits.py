@@ -1,8 +1,8 @@
 """Copies of real recordings with other endings or with gaps."""
 
 from memviewer.store import open_run
-from memviewer.store.memory import MemoryTables
-from memviewer.store.run import Run
+from memviewer.store.core.memory import MemoryTables
+from memviewer.store.core.run import Run
 from recorder.format import STORED, storage
 
 FULL_DISK = {"process": 0, "step": 40, "probe": "journal", "reason": "No space left on device"}

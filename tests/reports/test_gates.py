@@ -1,6 +1,6 @@
 import pytest
 
-from memviewer.analysis.finding import Finding, Site
+from memviewer.analysis.common.finding import Finding, Site
 from memviewer.reports.ignores import Ignores
 from tests.reports.conftest import BYTES_PER_STEP
 

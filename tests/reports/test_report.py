@@ -8,8 +8,8 @@ import pytest
 
 from memviewer.reports.terminal import print_report
 from memviewer.store import open_run
-from memviewer.store.memory import MemoryTables
-from memviewer.store.run import Run
+from memviewer.store.core.memory import MemoryTables
+from memviewer.store.core.run import Run
 from tests.reports.conftest import BYTES_PER_STEP
 from tests.support.cli import MEMVIEWER, environment, memviewer
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import h5py
 import pytest
 
-from memviewer.store.recording import recover
-from recorder.writer import rows
+from memviewer.store.local.recording import recover
+from recorder.storage import rows
 from tests.reports.test_sharing import everything_shared
 from tests.support.cli import Recording, python, record
 from tests.support.synthetic import Synthetic

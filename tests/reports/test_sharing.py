@@ -8,8 +8,8 @@ import pytest
 
 from memviewer.reports.anonymize import anonymized
 from memviewer.store import open_run
-from memviewer.store.memory import MemoryTables
-from memviewer.store.run import Run
+from memviewer.store.core.memory import MemoryTables
+from memviewer.store.core.run import Run
 from recorder.format import TABLES, Frame
 from tests.reports.conftest import SECRET_VALUE
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from recorder.writer.repack import repack
+from recorder.storage.repack import repack
 from tests.gui.conftest import qapp, start  # noqa: F401
 from tests.reports.edits import DEATHS, FULL_DISK, edited
 

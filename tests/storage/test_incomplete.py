@@ -11,7 +11,7 @@ import pytest
 
 from memviewer.analysis import overview
 from memviewer.store import open_run
-from memviewer.store.recording import recover
+from memviewer.store.local.recording import recover
 from tests.support.cli import MEMVIEWER, ROOT, environment, execute, wait_until, write_script
 from tests.support.journals import Loop, signal_writer
 from tests.support.synthetic import write_recording

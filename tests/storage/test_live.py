@@ -6,7 +6,7 @@ import sys
 import h5py
 
 from memviewer.store import open_run
-from recorder.writer.launch import start_writer
+from recorder.launch.writer_process import start_writer
 from tests.support.cli import wait_until
 from tests.support.journals import Loop, checked_steps, signal_writer
 

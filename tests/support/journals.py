@@ -15,14 +15,14 @@ import numpy as np
 import psutil
 
 from memviewer.store import open_run
-from memviewer.store.recording import recover
+from memviewer.store.local.recording import recover
 from recorder.journal import spool
 from tests.support.cli import environment, wait_until
 
 LOOP = """
 import mmap, os, struct, sys, time
 from recorder.journal import Journal, appending
-from recorder.writer.launch import start_writer
+from recorder.launch.writer_process import start_writer
 
 output, steps, pause = sys.argv[1], int(sys.argv[2]), float(sys.argv[3])
 with open(sys.argv[4], "r+b") as file:

@@ -5,10 +5,10 @@ import tempfile
 
 import numpy as np
 
-from recorder.writer.live import LiveFile
-from recorder.writer.repack import repack
-from recorder.writer.rows import Batch, unknown_rows
-from recorder.writer.zooming import Zoomer
+from recorder.storage.live import LiveFile
+from recorder.storage.repack import repack
+from recorder.storage.rows import Batch, unknown_rows
+from recorder.storage.zooming import Zoomer
 
 BEGAN = 1_700_000_000.0
 STEP_SECONDS = 0.01

@@ -5,7 +5,7 @@ from __future__ import annotations
 from memviewer.analysis.leaks.evidence import storing_lines, variable
 from memviewer.analysis.leaks.growth import Growth
 from memviewer.analysis.leaks.history import Track
-from memviewer.units import counted, format_bytes
+from memviewer.common.units import counted, format_bytes
 
 _HOOKS = ("_backward_hooks", "_forward_hooks", "_forward_pre_hooks", "_post_accumulate_grad_hooks")
 _MODULE_LISTS = ("ModuleList", "ModuleDict", "ParameterList", "ParameterDict", "Sequential")

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from memviewer.analysis.finding import Finding
+from memviewer.analysis.common.finding import Finding
 from memviewer.analysis.leaks import evidence
 from memviewer.analysis.leaks.history import History, Track
-from memviewer.units import counted, format_bytes
+from memviewer.common.units import counted, format_bytes
 
 _LEAST_PER_STEP = 1 << 10
 _LEAST_COLLECTED_PER_STEP = 16 << 10

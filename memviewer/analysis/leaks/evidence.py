@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from memviewer.analysis.cuda.ledger import last_ledger
-from memviewer.analysis.finding import Site
-from memviewer.analysis.holder_tree import variable_name
+from memviewer.analysis.allocator.ledger import last_ledger
+from memviewer.analysis.common.finding import Site
+from memviewer.analysis.common.holder_tree import variable_name
 from memviewer.analysis.leaks.history import History, Track
-from memviewer.store.run import Run
+from memviewer.store.core.run import Run
 from recorder.format import Frame
 
 _MOST_SITES = 5

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from memviewer.analysis.leaks.trend import Floats
-from memviewer.store.run import Process, Run
-from memviewer.store.tables import Rows
+from memviewer.store.core.run import Process, Run
+from memviewer.store.core.tables import Rows
 
 _FEWEST_SAMPLES, _MOST_SAMPLES = 4, 240
 _MOST_PAUSES = 8

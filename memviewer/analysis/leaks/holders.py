@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from memviewer.analysis.finding import Finding
+from memviewer.analysis.common.finding import Finding
 from memviewer.analysis.leaks import advice, evidence
 from memviewer.analysis.leaks.growth import Growth, growths
 from memviewer.analysis.leaks.history import History
-from memviewer.units import counted, format_bytes
+from memviewer.common.units import counted, format_bytes
 from recorder.format.objects import UNREAD_BOUND
 
 _LEAST_PER_STEP, _LEAST_PER_SECOND = 300, 16 << 10

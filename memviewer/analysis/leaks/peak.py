@@ -7,14 +7,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from memviewer.analysis.finding import CATEGORY_WORDS, Finding
-from memviewer.analysis.holder_tree import lies_under
+from memviewer.analysis.common.finding import CATEGORY_WORDS, Finding
+from memviewer.analysis.common.holder_tree import lies_under
 from memviewer.analysis.leaks import evidence
 from memviewer.analysis.leaks.history import History, Track
+from memviewer.common.units import counted, format_bytes
 from memviewer.store.allocator import allocator_of
-from memviewer.store.run import Process, Run
-from memviewer.store.tables import Rows
-from memviewer.units import counted, format_bytes
+from memviewer.store.core.run import Process, Run
+from memviewer.store.core.tables import Rows
 from recorder.format.objects import CATEGORIES
 
 _UNSAMPLED = "temporaries between samples"

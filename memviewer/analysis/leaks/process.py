@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from memviewer.analysis.finding import Finding
+from memviewer.analysis.common.finding import Finding
+from memviewer.analysis.common.native_sites import native_sites
 from memviewer.analysis.leaks import evidence
 from memviewer.analysis.leaks.history import History, Track
 from memviewer.analysis.leaks.trend import Floats, classify, climb
-from memviewer.analysis.native_sites import native_sites
-from memviewer.units import format_bytes
+from memviewer.common.units import format_bytes
 
 _LEAST_GAIN = 4 << 20
 _LEAST_COPIED = 16 << 20

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from memviewer.analysis.finding import Finding
-from memviewer.analysis.holder_tree import lies_under
+from memviewer.analysis.common.finding import Finding
+from memviewer.analysis.common.holder_tree import lies_under
 from memviewer.analysis.leaks import cycles, holders, peak, process
 from memviewer.analysis.leaks.history import History, histories
-from memviewer.store.run import Process, Run
-from memviewer.units import format_bytes
+from memviewer.common.units import format_bytes
+from memviewer.store.core.run import Process, Run
 
 _LONGER = 2.5
 """A pause that is not this many times longer than any before may end as those did."""

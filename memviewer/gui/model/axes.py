@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from memviewer.store.allocator import Trace
-from memviewer.store.run import Series
+from memviewer.store.core.run import Series
 
 Axis = Literal["step", "time", "event"]
 Floats = npt.NDArray[np.float64]

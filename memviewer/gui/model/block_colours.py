@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from memviewer.common.palette import CYCLE, argb
 from memviewer.gui.model.block_map import Pixels, blend
 from memviewer.gui.model.layouts import line_of
 from memviewer.gui.model.stacks import CATEGORY_LABELS
-from memviewer.palette import CYCLE, argb
-from memviewer.store.run import Run
+from memviewer.store.core.run import Run
 from recorder.format.objects import CATEGORIES
 
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from memviewer.common.units import format_bytes
 from memviewer.store.allocator import FREE, State
-from memviewer.store.run import Run
-from memviewer.units import format_bytes
+from memviewer.store.core.run import Run
 
 Pixels = npt.NDArray[np.uint32]
 _GAP = 4

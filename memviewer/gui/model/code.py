@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from itertools import groupby
 
-from memviewer.analysis.cuda.facts import own_frame
+from memviewer.analysis.allocator.facts import own_frame
 from memviewer.analysis.flame import frame_label
 from memviewer.gui.model.page import Link, Page
-from memviewer.store.run import Run
+from memviewer.store.core.run import Run
 from recorder.format import Frame, Stack
 
 _MOST_FRAMES = 60

@@ -9,7 +9,7 @@ import numpy as np
 
 from memviewer.gui.model.axes import Axis, Floats
 from memviewer.gui.model.subject import WHOLE_POINTS, Subject
-from memviewer.store.run import Series
+from memviewer.store.core.run import Series
 
 
 class Points(NamedTuple):

@@ -11,7 +11,7 @@ from importlib import resources
 from importlib.util import find_spec
 from pathlib import Path
 
-from memviewer.errors import MemviewerError
+from memviewer.common.errors import MemviewerError
 
 
 def record_demo(progress: Callable[[float | None, str], None]) -> str:

@@ -5,19 +5,19 @@ from __future__ import annotations
 from typing import Any
 
 from memviewer.analysis import overview
-from memviewer.analysis.finding import Finding
-from memviewer.analysis.holder_tree import find, holder_tree
-from memviewer.errors import MemviewerError
+from memviewer.analysis.common.finding import Finding
+from memviewer.analysis.common.holder_tree import find, holder_tree
+from memviewer.common.errors import MemviewerError
+from memviewer.common.units import counted, format_bytes, format_change
 from memviewer.gui.model.code import add_place, add_stack
 from memviewer.gui.model.evidence import at_moment
 from memviewer.gui.model.layouts import Moment, layout_at, moment_at
 from memviewer.gui.model.page import Link, Page
 from memviewer.gui.model.picks import BlockPick, HolderPick, StackPick, TensorPick
 from memviewer.gui.model.state import View
-from memviewer.gui.model.subject import Mark, describe_run
+from memviewer.gui.model.subject import TimelineMark, describe_run
 from memviewer.gui.model.text import exact_bytes, tensor_type
 from memviewer.store.allocator import FREE, PENDING, allocator_of
-from memviewer.units import counted, format_bytes, format_change
 from recorder.format.allocator import Action
 from recorder.format.objects import CATEGORIES
 
@@ -47,7 +47,7 @@ def page_inputs(view: View) -> tuple[object, ...]:
 
 def describe(view: View) -> Page:
     page, pick = Page(view.dark), view.pick
-    if isinstance(pick, Mark) and pick.kind == "oom":
+    if isinstance(pick, TimelineMark) and pick.kind == "oom":
         ooms = (f for f in view.findings or () if f.kind == "oom" and f.process in (None, view.subject.index))
         pick = next((f for f in ooms if (f.sample, f.event) == (pick.sample, pick.event)), pick)
     if isinstance(pick, Finding):
@@ -62,7 +62,7 @@ def describe(view: View) -> Page:
         page.title(pick.title)
         page.facts([("Size", exact_bytes(pick.bytes))])
         add_stack(page, view.subject.run, pick.stack, "Allocated at")
-    elif isinstance(pick, Mark):
+    elif isinstance(pick, TimelineMark):
         page.title(pick.text)
     else:
         _run(page, view)

@@ -7,7 +7,7 @@ import shlex
 import shutil
 from pathlib import Path
 
-from memviewer.errors import MemviewerError
+from memviewer.common.errors import MemviewerError
 
 _GOTO = ("--goto", "{file}:{line}")
 _SUFFIX = ("{file}:{line}",)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from memviewer.analysis.finding import Finding
+from memviewer.analysis.common.finding import Finding
 from memviewer.gui.model.state import View
 
 _PANELS = {

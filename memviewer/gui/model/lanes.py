@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from memviewer.analysis.cuda.fragmentation import Cache, cache_of, trend
+from memviewer.analysis.allocator.fragmentation import Cache, cache_of, trend
+from memviewer.common.palette import cycle
 from memviewer.gui.model.curves import NO_POINTS, Curve, Lane, Points, Reader
 from memviewer.gui.model.layouts import layout_at, moment_at
 from memviewer.gui.model.stacks import device_lane
 from memviewer.gui.model.state import View
 from memviewer.gui.model.subject import Subject
-from memviewer.palette import cycle
-from memviewer.store.tables import Rows
+from memviewer.store.core.tables import Rows
 
 _MEASURES = {"Stranded": "warning", "Reusable": "free", "Largest free block": "accent"}
 _MOST_METRICS = 12

@@ -8,16 +8,16 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import numpy.typing as npt
 
-from memviewer.analysis.cuda.facts import own_frame
+from memviewer.analysis.allocator.facts import own_frame
 from memviewer.analysis.flame import frame_label
-from memviewer.errors import MemviewerError
+from memviewer.common.errors import MemviewerError
+from memviewer.common.units import format_bytes
 from memviewer.gui.model.state import View
 from memviewer.gui.model.subject import Subject
 from memviewer.gui.model.text import exact_bytes, tensor_type
 from memviewer.store.allocator import FREE, State
-from memviewer.store.run import Run
-from memviewer.store.tables import Rows
-from memviewer.units import format_bytes
+from memviewer.store.core.run import Run
+from memviewer.store.core.tables import Rows
 from recorder.format.objects import CATEGORIES
 
 Mask = npt.NDArray[np.bool_]

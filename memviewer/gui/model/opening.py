@@ -7,10 +7,10 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from memviewer.errors import MemviewerError
+from memviewer.common.errors import MemviewerError
 from memviewer.gui.model.subject import Subject
 from memviewer.store import open_runs
-from memviewer.store.run import Run
+from memviewer.store.core.run import Run
 
 
 class Request(NamedTuple):

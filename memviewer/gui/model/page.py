@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from memviewer.common.palette import colour
+from memviewer.common.units import format_bytes
 from memviewer.gui.model.text import escape
-from memviewer.palette import colour
-from memviewer.units import format_bytes
 
 _BREAK_AFTER = re.compile(r"([./\\](?=\w)|(?<=[^\W_])_(?=[^\W_]))")
 WRAP_HINT = "\u200b"

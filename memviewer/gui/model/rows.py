@@ -6,12 +6,12 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from memviewer.common.plain_text import inert_cell
+from memviewer.common.units import counted
 from memviewer.gui.model.text import literal, quantity
-from memviewer.plain_text import inert_cell
-from memviewer.units import counted
 
 
-class Column(NamedTuple):
+class TableColumn(NamedTuple):
     title: str
     kind: str = "text"
     """`text`, `bytes`, `change` (signed bytes), `count`, `steps` or `trend` (a few values to draw)."""
@@ -40,7 +40,7 @@ class Row:
     place: int = 0
 
 
-def cell_text(row: Row, number: int, column: Column) -> str:
+def cell_text(row: Row, number: int, column: TableColumn) -> str:
     value = row.values[number]
     if column.kind == "trend" or (value is None and column.kind == "text"):
         return ""
@@ -79,7 +79,7 @@ def flatten(rows: Iterable[Row]) -> Iterator[Row]:
         yield from flatten(row.children)
 
 
-def as_text(columns: Sequence[Column], rows: Iterable[Row]) -> str:
+def as_text(columns: Sequence[TableColumn], rows: Iterable[Row]) -> str:
     """Tab-separated, with exact numbers, and with no cell that a spreadsheet would take for a formula."""
 
     def cell(value: Any) -> str:

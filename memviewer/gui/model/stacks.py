@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from memviewer.analysis.calm import calm_samples
-from memviewer.analysis.cuda.facts import device_facts
-from memviewer.analysis.cuda.ledger import LedgerSeries, device_total, ledger_series
+from memviewer.analysis.allocator.facts import device_facts
+from memviewer.analysis.allocator.ledger import LedgerSeries, device_total, ledger_series
+from memviewer.analysis.common.trend_samples import calm_samples
 from memviewer.gui.model.axes import Floats
 from memviewer.gui.model.curves import NO_POINTS, Curve, Lane, Points, Reader, spliced
 from memviewer.gui.model.layouts import NO_HISTORY, no_samples
 from memviewer.gui.model.subject import WHOLE_POINTS
 from memviewer.store.allocator import EventSeries
-from memviewer.store.run import Series
+from memviewer.store.core.run import Series
 from recorder.format.objects import CATEGORIES
 
 CATEGORY_LABELS = dict(

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from memviewer.analysis.finding import Finding
+from memviewer.analysis.common.finding import Finding
 from memviewer.gui.model.axes import Axis
 from memviewer.gui.model.subject import Subject
 
@@ -86,7 +86,7 @@ class View:
         return min(max(x if fine else round(x), 0), self.extent[1])
 
 
-class State:
+class ViewState:
     """For the UI thread. Listeners hear of every new view."""
 
     def __init__(self, view: View) -> None:
@@ -99,7 +99,7 @@ class State:
         self._future: list[View] = []
 
     @classmethod
-    def starting(cls, subject: Subject, others: tuple[Subject, ...] = (), dark: bool = False) -> State:
+    def starting(cls, subject: Subject, others: tuple[Subject, ...] = (), dark: bool = False) -> ViewState:
         axis = subject.offered_axes[0]
         view = View(subject, axis, subject.extent(axis)[1], (0, 1), others, following=subject.live, dark=dark)
         return cls(replace(view, range=view.extent))

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from memviewer.analysis.process_groups import leads
+from memviewer.analysis.common.process_groups import leads
+from memviewer.common.units import counted, format_bytes
 from memviewer.gui.model.axes import Axes, Axis, Floats
 from memviewer.store.allocator import allocators
-from memviewer.store.run import Process, Run, Series
-from memviewer.units import counted, format_bytes
+from memviewer.store.core.run import Process, Run, Series
 from recorder.format import TABLES
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ _TRIGGERS = {
 }
 
 
-class Mark(NamedTuple):
+class TimelineMark(NamedTuple):
     kind: str
     """`oom`, `label`, `gap` or `end`."""
     text: str
@@ -171,30 +171,34 @@ class Subject:
         why = self._labels[index] or _TRIGGERS.get(self._triggers[index])
         return f"{where}, {why}" if why else where
 
-    def place_of(self, mark: Mark, axis: Axis) -> float:
+    def place_of(self, mark: TimelineMark, axis: Axis) -> float:
         if mark.event is not None and axis == "event":
             return mark.event
         place = None if mark.sample is None else self.sample_place(mark.sample, axis)
         return float(self.axes.locate(axis, mark.step, mark.time)) if place is None else place
 
-    def _marks(self) -> list[Mark]:
+    def _marks(self) -> list[TimelineMark]:
         run, marks = self.run, []
         for row in run.table("ooms", self.index):
             if run.text(row["device"]) == self.device:
                 sample, event = (int(row[name]) if row[name] >= 0 else None for name in ("sample", "event"))
                 size = f" for {format_bytes(row['requested_bytes'])}" if row["requested_bytes"] >= 0 else ""
-                marks.append(Mark("oom", f"Out of memory{size}", row["step"], row["time"], sample, event))
+                marks.append(
+                    TimelineMark("oom", f"Out of memory{size}", row["step"], row["time"], sample, event)
+                )
         if run.kind != "snapshot":
             for row in self.samples[self.samples["label"] != 0]:
                 marks.append(
-                    Mark("label", run.text(row["label"]), row["step"], row["time"], int(row["sample"]))
+                    TimelineMark(
+                        "label", run.text(row["label"]), row["step"], row["time"], int(row["sample"])
+                    )
                 )
         for row in run.table("gaps", self.index):
             text = f"No {run.text(row['probe'])} from here: {run.text(row['reason'])}"
-            marks.append(Mark("gap", text, row["step"], row["time"]))
+            marks.append(TimelineMark("gap", text, row["step"], row["time"]))
         if self.process.ended in ("exception", "killed"):
             ending = describe_ending(run, self.process)
-            marks.append(Mark("end", ending, self.process.steps, self.axes.origin + self.seconds))
+            marks.append(TimelineMark("end", ending, self.process.steps, self.axes.origin + self.seconds))
         return marks
 
 

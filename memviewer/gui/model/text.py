@@ -7,10 +7,10 @@ import math
 import re
 from typing import Any
 
-from memviewer.errors import MemviewerError
-from memviewer.plain_text import printable
-from memviewer.store.run import Run
-from memviewer.units import format_bytes, format_change
+from memviewer.common.errors import MemviewerError
+from memviewer.common.plain_text import printable
+from memviewer.common.units import format_bytes, format_change
+from memviewer.store.core.run import Run
 
 _LONGEST = 2000
 

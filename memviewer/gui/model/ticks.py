@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
+from memviewer.common.units import BYTE_UNITS, byte_power, tick_spacing
 from memviewer.gui.model.text import clock, quantity
-from memviewer.units import BYTE_UNITS, byte_power, tick_spacing
 
 _CLOCK_STEPS = (15, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 43200, 86400, 604800)
 

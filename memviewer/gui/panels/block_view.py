@@ -9,20 +9,20 @@ from PySide6.QtCore import QEvent, QPointF, QRectF, Qt
 from PySide6.QtGui import QKeyEvent, QMouseEvent, QPainter, QPaintEvent, QPen, QResizeEvent, QWheelEvent
 from PySide6.QtWidgets import QAbstractScrollArea, QToolTip
 
-from memviewer.errors import MemviewerError
+from memviewer.common.errors import MemviewerError
+from memviewer.common.palette import argb
+from memviewer.gui.core.theme import font, paint
 from memviewer.gui.model.block_colours import Colouring
 from memviewer.gui.model.block_map import BlockMap
 from memviewer.gui.model.glossary import explain
 from memviewer.gui.model.layouts import Moment, describe_block
 from memviewer.gui.model.picks import BlockPick
-from memviewer.gui.model.state import State, View
+from memviewer.gui.model.state import View, ViewState
 from memviewer.gui.model.text import literal, tooltip
-from memviewer.gui.theme import font, paint
-from memviewer.gui.widgets.legend import Entry, Legend
+from memviewer.gui.widgets.legend import Legend, LegendEntry
 from memviewer.gui.widgets.plot import argb_image
-from memviewer.palette import argb
 from memviewer.store import allocator
-from memviewer.store.run import Run
+from memviewer.store.core.run import Run
 
 _ROW, _BETWEEN = 20, 3
 _MARGIN = 12
@@ -39,7 +39,7 @@ class Picture(NamedTuple):
 class BlockView(QAbstractScrollArea):
     """The wheel zooms the packed map and a drag scrolls it. The arrow keys go from block to block."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: ViewState) -> None:
         super().__init__()
         self._state = state
         self.picture: Picture | None = None
@@ -72,7 +72,9 @@ class BlockView(QAbstractScrollArea):
         # The margin has room for the scroll bar, whose coming and going must not change the layout.
         layout, width = self.picture.layout, self.width()
         free = ("Free or not a tensor" if layout.device == "cpu" else "Free", "cached")
-        self._legend = Legend("", [Entry(*entry) for entry in (*self.picture.colouring.legend, free)], width)
+        self._legend = Legend(
+            "", [LegendEntry(*entry) for entry in (*self.picture.colouring.legend, free)], width
+        )
         kinds = len(set(layout.segments[["stream", "pool", "expandable"]].tolist()) - {(0, 0, False)})
         self._gutter = 184 if kinds else 140
         rows = round(self._rows_in_sight() * self._zoom) if self.packed else None

@@ -8,21 +8,21 @@ from PySide6.QtCore import Qt
 
 from memviewer.analysis.compare import Comparison, FindingChange, compare
 from memviewer.analysis.differences import Change
+from memviewer.gui.core.session import OpenRuns
 from memviewer.gui.model.evidence import evidence_for
-from memviewer.gui.model.rows import Column, Row
+from memviewer.gui.model.rows import Row, TableColumn
 from memviewer.gui.model.state import View
-from memviewer.gui.session import Session
 from memviewer.gui.widgets.controls import search_box, splitter
 from memviewer.gui.widgets.panel import Panel
-from memviewer.gui.widgets.table import Table
-from memviewer.store.run import Run
+from memviewer.gui.widgets.table import TableView
+from memviewer.store.core.run import Run
 
-_FINDINGS = (Column("Status", width=9), Column("Finding"))
+_FINDINGS = (TableColumn("Status", width=9), TableColumn("Finding"))
 _CHANGES = (
-    Column("Memory"),
-    Column("Before", "bytes", width=8),
-    Column("After", "bytes", width=8),
-    Column("Change", "change", "leak", 10),
+    TableColumn("Memory"),
+    TableColumn("Before", "bytes", width=8),
+    TableColumn("After", "bytes", width=8),
+    TableColumn("Change", "change", "leak", 10),
 )
 
 
@@ -45,11 +45,11 @@ def _finding_row(number: int, change: FindingChange) -> Row:
 class Compare(Panel[Comparison]):
     """The session's first run is after, and its second is before."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: OpenRuns) -> None:
         self._after: Run = session.runs[0]
         self._before: Run = session.runs[1]
-        self.findings = Table(session.state, _FINDINGS, self._reveal)
-        self.changes = Table(session.state, _CHANGES)
+        self.findings = TableView(session.state, _FINDINGS, self._reveal)
+        self.changes = TableView(session.state, _CHANGES)
         parts = ((self.findings, 45), (self.changes, 55))
         super().__init__(session, splitter(Qt.Orientation.Horizontal, "compare", *parts))
         self.caption.setObjectName("strong")

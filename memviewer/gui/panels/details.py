@@ -6,12 +6,12 @@ from PySide6.QtCore import QMimeData, QProcess, QUrl
 from PySide6.QtGui import QGuiApplication
 from PySide6.QtWidgets import QTextBrowser, QWidget
 
-from memviewer.errors import MemviewerError
+from memviewer.common.errors import MemviewerError
+from memviewer.gui.core.session import OpenRuns
 from memviewer.gui.model.details import describe, page_inputs
 from memviewer.gui.model.editor import editor_command
 from memviewer.gui.model.page import WRAP_HINT, Page
 from memviewer.gui.model.state import View
-from memviewer.gui.session import Session
 from memviewer.gui.widgets.controls import Bar, Caption, button, column
 from memviewer.gui.widgets.feed import Feed
 
@@ -24,7 +24,7 @@ class _Text(QTextBrowser):
 
 
 class Details(QWidget):
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: OpenRuns) -> None:
         super().__init__()
         self._session = session
         self.page = Page(False)

@@ -14,12 +14,12 @@ from PySide6.QtWidgets import (
 )
 
 from memviewer.analysis import overview
-from memviewer.analysis.finding import Finding
-from memviewer.analysis.process_groups import process_label
+from memviewer.analysis.common.finding import Finding
+from memviewer.analysis.common.process_groups import process_label
+from memviewer.gui.core.session import OpenRuns
+from memviewer.gui.core.theme import font, paint
 from memviewer.gui.model.state import View
 from memviewer.gui.model.text import literal, tooltip
-from memviewer.gui.session import Session
-from memviewer.gui.theme import font, paint
 from memviewer.gui.widgets.controls import column, label
 from memviewer.gui.widgets.feed import Feed
 from memviewer.gui.widgets.table_model import Index
@@ -54,7 +54,7 @@ def _verdict(view: View) -> str:
 
 
 class _Card(QStyledItemDelegate):
-    def __init__(self, session: Session, parent: QWidget) -> None:
+    def __init__(self, session: OpenRuns, parent: QWidget) -> None:
         super().__init__(parent)
         self._state = session.state
 
@@ -84,7 +84,7 @@ class _Card(QStyledItemDelegate):
 
 
 class Findings(QWidget):
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: OpenRuns) -> None:
         super().__init__()
         self._session = session
         self._shown: tuple[Finding, ...] = ()

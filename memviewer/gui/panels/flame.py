@@ -9,19 +9,19 @@ from PySide6.QtGui import QHelpEvent, QKeyEvent, QMouseEvent, QPainter, QPaintEv
 from PySide6.QtWidgets import QAbstractScrollArea, QToolTip
 
 from memviewer.analysis import flame
+from memviewer.analysis.common.holder_tree import holder_tree
 from memviewer.analysis.flame import Flame
-from memviewer.analysis.holder_tree import holder_tree
-from memviewer.errors import MemviewerError
+from memviewer.common.errors import MemviewerError
+from memviewer.common.units import format_bytes
+from memviewer.gui.core.session import OpenRuns
+from memviewer.gui.core.theme import font, paint
 from memviewer.gui.model.layouts import layout_at, moments, new_blocks, no_samples
 from memviewer.gui.model.picks import HolderPick, StackPick
-from memviewer.gui.model.state import State, View
+from memviewer.gui.model.state import View, ViewState
 from memviewer.gui.model.text import exact_bytes, literal, tooltip
-from memviewer.gui.session import Session
-from memviewer.gui.theme import font, paint
 from memviewer.gui.widgets.controls import Choice, search_box
 from memviewer.gui.widgets.panel import Panel
 from memviewer.store.allocator import FREE
-from memviewer.units import format_bytes
 from recorder.format.objects import CATEGORIES
 
 _ROW, _MARGIN = 21, 8
@@ -38,7 +38,7 @@ class _Cell(NamedTuple):
 class FlameChart(QAbstractScrollArea):
     """The root is at the top. A click picks a box, and a double-click or Enter widens it."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: ViewState) -> None:
         super().__init__()
         self._state = state
         self.cells: list[_Cell] = []
@@ -204,7 +204,7 @@ def _flame(view: View, by: str) -> tuple[Flame, str]:
 
 
 class Flames(Panel[tuple[Flame, str]]):
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: OpenRuns) -> None:
         self.chart = FlameChart(session.state)
         self._by = "stack"
         super().__init__(session, self.chart)

@@ -7,30 +7,30 @@ from collections.abc import Sequence
 import numpy as np
 from PySide6.QtCore import Qt
 
-from memviewer.analysis.cuda.fragmentation import Fragmentation as Measures
-from memviewer.analysis.cuda.fragmentation import Pin, fragmentation
-from memviewer.analysis.cuda.rasters import matching_stacks
+from memviewer.analysis.allocator.fragmentation import FragmentationPanel as Measures
+from memviewer.analysis.allocator.fragmentation import Pin, fragmentation
+from memviewer.analysis.allocator.rasters import matching_stacks
 from memviewer.analysis.flame import frame_label
-from memviewer.errors import MemviewerError
+from memviewer.common.errors import MemviewerError
+from memviewer.common.palette import argb
+from memviewer.common.units import counted, format_bytes
+from memviewer.gui.core.session import OpenRuns
 from memviewer.gui.model import block_colours
 from memviewer.gui.model.block_map import blend
 from memviewer.gui.model.layouts import Moment, layout_at, moment_at, moments, new_blocks
 from memviewer.gui.model.picks import BlockPick
-from memviewer.gui.model.rows import Column, Row
+from memviewer.gui.model.rows import Row, TableColumn
 from memviewer.gui.model.state import View
 from memviewer.gui.panels.block_view import BlockView, Picture
 from memviewer.gui.panels.histogram import Histogram
-from memviewer.gui.session import Session
 from memviewer.gui.widgets.controls import Choice, search_box, splitter
 from memviewer.gui.widgets.feed import Feed
 from memviewer.gui.widgets.panel import Panel
-from memviewer.gui.widgets.table import Table
-from memviewer.palette import argb
+from memviewer.gui.widgets.table import TableView
 from memviewer.store.allocator import FREE, State
-from memviewer.units import counted, format_bytes
 from recorder.format import Frame
 
-_PINS = (Column("Pinned by"), Column("Strands", "bytes", "stranded", 8))
+_PINS = (TableColumn("Pinned by"), TableColumn("Strands", "bytes", "stranded", 8))
 _DIMMED = 0.8
 
 
@@ -79,11 +79,11 @@ def _pin_rows(pins: Sequence[Pin], moment: Moment) -> list[Row]:
     return rows
 
 
-class Fragmentation(Panel[tuple[Picture, str]]):
-    def __init__(self, session: Session) -> None:
+class FragmentationPanel(Panel[tuple[Picture, str]]):
+    def __init__(self, session: OpenRuns) -> None:
         state = session.state
         self.view, self.histogram = BlockView(state), Histogram(state)
-        self.pins = Table(state, _PINS, lambda row: state.go(pick=row.target), sort=1)
+        self.pins = TableView(state, _PINS, lambda row: state.go(pick=row.target), sort=1)
         self._side = splitter(Qt.Orientation.Vertical, "free", (self.histogram, 60), (self.pins, 40))
         self._options = ("category", "")
         super().__init__(

@@ -9,17 +9,17 @@ from PySide6.QtCore import QPointF, QRectF, Qt
 from PySide6.QtGui import QFontMetricsF, QPainter, QPainterPath, QPen, QResizeEvent, QWheelEvent
 from PySide6.QtWidgets import QGraphicsScene, QGraphicsView
 
-from memviewer.analysis.holder_tree import holder_tree, lies_under, walk
-from memviewer.errors import MemviewerError
+from memviewer.analysis.common.holder_tree import holder_tree, lies_under, walk
+from memviewer.common.errors import MemviewerError
+from memviewer.common.units import counted, format_bytes
+from memviewer.gui.core.session import OpenRuns
+from memviewer.gui.core.theme import font, paint
 from memviewer.gui.model.layouts import no_samples
 from memviewer.gui.model.picks import HolderPick
 from memviewer.gui.model.state import View
 from memviewer.gui.model.text import exact_bytes, literal, tooltip
-from memviewer.gui.session import Session
-from memviewer.gui.theme import font, paint
 from memviewer.gui.widgets.controls import Choice
 from memviewer.gui.widgets.panel import Panel
-from memviewer.units import counted, format_bytes
 
 _BOX = QRectF(0, 0, 112, 42)
 _PITCH = QPointF(144, 58)
@@ -27,7 +27,7 @@ _SMALLEST_SCALE = 0.75
 _MOST_TYPES = 300
 
 
-class Node(NamedTuple):
+class NodeBox(NamedTuple):
     type: str
     number: int
     saved: int
@@ -38,7 +38,7 @@ class Graph(NamedTuple):
     holders: list[str]
     """All that hold a graph, largest first."""
     holder: str
-    nodes: list[Node]
+    nodes: list[NodeBox]
     edges: list[tuple[str, str, int]]
     total: int
     """Nodes under the holder, walked or not."""
@@ -68,7 +68,7 @@ def _graph(view: View) -> Graph:
         [one.path for one in holders],
         holder.path,
         [
-            Node(run.text(kind), *rest)
+            NodeBox(run.text(kind), *rest)
             for kind, *rest in nodes[["type", "count", "saved_bytes", "depth"]].tolist()
         ],
         [(run.text(a), run.text(b), n) for a, b, n in edges[["source", "target", "count"]].tolist()],
@@ -91,7 +91,7 @@ def _places(graph: Graph) -> dict[str, QPointF]:
     return places
 
 
-class Drawing(QGraphicsView):
+class GraphView(QGraphicsView):
     def __init__(self) -> None:
         super().__init__()
         self.setScene(QGraphicsScene(self))
@@ -139,7 +139,7 @@ class Drawing(QGraphicsView):
         self.scene().addPath(path, QPen(ink, 1, Qt.PenStyle.DashLine if again else Qt.PenStyle.SolidLine))
         self.scene().addPolygon([end, end + back + across, end + back - across], QPen(Qt.PenStyle.NoPen), ink)
 
-    def _box(self, node: Node, place: QPointF, share: float, dark: bool) -> None:
+    def _box(self, node: NodeBox, place: QPointF, share: float, dark: bool) -> None:
         outline = QPainterPath()
         outline.addRoundedRect(_BOX.translated(place), 5, 5)
         self.scene().addPath(outline, QPen(Qt.PenStyle.NoPen), paint("raised", dark))
@@ -178,9 +178,9 @@ class Drawing(QGraphicsView):
         self.scale(*[min(max(now * 1.2 ** (event.angleDelta().y() / 120), 0.15), 3) / now] * 2)
 
 
-class Graphs(Panel[Graph]):
-    def __init__(self, session: Session) -> None:
-        self.drawing = Drawing()
+class GraphsPanel(Panel[Graph]):
+    def __init__(self, session: OpenRuns) -> None:
+        self.drawing = GraphView()
         super().__init__(session, self.drawing)
         self.holder = Choice(
             "Whose graph to draw", lambda path: self.state.go(holder=path, pick=HolderPick(path))

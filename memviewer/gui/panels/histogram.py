@@ -6,18 +6,18 @@ from PySide6.QtCore import QEvent, QRectF, Qt
 from PySide6.QtGui import QHelpEvent, QPainter, QPaintEvent
 from PySide6.QtWidgets import QToolTip, QWidget
 
-from memviewer.analysis.cuda.fragmentation import Bin, Fragmentation
+from memviewer.analysis.allocator.fragmentation import Bin, Fragmentation
+from memviewer.common.units import counted, format_bytes
+from memviewer.gui.core.theme import font, paint
 from memviewer.gui.model.glossary import explain
-from memviewer.gui.model.state import State
+from memviewer.gui.model.state import ViewState
 from memviewer.gui.model.text import tooltip
-from memviewer.gui.theme import font, paint
-from memviewer.units import counted, format_bytes
 
 _LINE, _MARGIN = 15, 8
 
 
 class Histogram(QWidget):
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: ViewState) -> None:
         super().__init__()
         self._state = state
         self.bins: list[Bin] = []

@@ -8,40 +8,44 @@ from typing import NamedTuple
 import numpy as np
 from PySide6.QtCore import Qt
 
-from memviewer.analysis.holder_tree import Holder, find, holder_tree, walk
-from memviewer.errors import MemviewerError
+from memviewer.analysis.common.holder_tree import HolderNode, find, holder_tree, walk
+from memviewer.common.errors import MemviewerError
+from memviewer.common.units import format_bytes
+from memviewer.gui.core.session import OpenRuns
 from memviewer.gui.model.layouts import line_of, no_samples
 from memviewer.gui.model.picks import HolderPick, TensorPick
-from memviewer.gui.model.rows import Column, Row
+from memviewer.gui.model.rows import Row, TableColumn
 from memviewer.gui.model.state import View
 from memviewer.gui.model.text import tensor_type
-from memviewer.gui.session import Session
 from memviewer.gui.widgets.controls import Choice, column, label, search_box, splitter
 from memviewer.gui.widgets.feed import Feed
 from memviewer.gui.widgets.panel import Panel
-from memviewer.gui.widgets.table import Table
-from memviewer.store.run import Run
-from memviewer.units import format_bytes
+from memviewer.gui.widgets.table import TableView
+from memviewer.store.core.run import Run
 from recorder.format.objects import CATEGORIES
 
 _HOLDERS = (
-    Column("Holder"),
-    Column("Retained", "bytes", "used", 10),
-    Column("Growth", "change", "leak", 10),
-    Column("Items", "count", width=7),
-    Column("Age", "steps", width=10),
+    TableColumn("Holder"),
+    TableColumn("Retained", "bytes", "used", 10),
+    TableColumn("Growth", "change", "leak", 10),
+    TableColumn("Items", "count", width=7),
+    TableColumn("Age", "steps", width=10),
 )
-_TENSORS = (Column("Tensor"), Column("Count", "count", width=6), Column("Size", "bytes", "used", 8))
+_TENSORS = (
+    TableColumn("Tensor"),
+    TableColumn("Count", "count", width=6),
+    TableColumn("Size", "bytes", "used", 8),
+)
 
 
 class _Tree(NamedTuple):
-    roots: list[Holder]
+    roots: list[HolderNode]
     rows: list[Row]
     expand: list[Hashable]
     complete: bool
 
 
-def _row(run: Run, holder: Holder) -> Row:
+def _row(run: Run, holder: HolderNode) -> Row:
     kind = run.text(holder.row["type"])
     values = (f"{holder.name}   {kind}", holder.retained, holder.growth, holder.items, holder.age)
     return Row(
@@ -112,18 +116,18 @@ def _tensors(view: View) -> tuple[list[Row], str]:
 
 
 class Leaks(Panel[_Tree]):
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: OpenRuns) -> None:
         state = session.state
-        self.holders = Table(
+        self.holders = TableView(
             state, _HOLDERS, lambda row: state.go(pick=HolderPick(row.tip), holder=row.tip), sort=1
         )
-        self.tensors = Table(state, _TENSORS, lambda row: state.go(pick=row.target), sort=2)
+        self.tensors = TableView(state, _TENSORS, lambda row: state.go(pick=row.target), sort=2)
         self.note = label(style="footnote")
         side = column(self.tensors, self.note, stretching=self.tensors)
         super().__init__(
             session, splitter(Qt.Orientation.Horizontal, "leaks", (self.holders, 60), (side, 40))
         )
-        self._roots: list[Holder] = []
+        self._roots: list[HolderNode] = []
         self._followed: str | None = None
         self.now = Choice("The deep sample to show", state.show_sample)
         self.since = Choice("The deep sample to count growth from", lambda sample: state.go(baseline=sample))

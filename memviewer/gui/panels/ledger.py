@@ -4,23 +4,31 @@ from __future__ import annotations
 
 from PySide6.QtCore import Qt
 
-from memviewer.analysis.cuda import WhatIf, what_if
-from memviewer.analysis.cuda.ledger import PARTS, state_ledger
-from memviewer.errors import MemviewerError
+from memviewer.analysis.allocator import WhatIf, what_if
+from memviewer.analysis.allocator.ledger import PARTS, state_ledger
+from memviewer.common.errors import MemviewerError
+from memviewer.common.units import format_bytes
+from memviewer.gui.core.session import OpenRuns
 from memviewer.gui.model.glossary import explain
 from memviewer.gui.model.layouts import layout_at, moments
-from memviewer.gui.model.rows import Column, Row
+from memviewer.gui.model.rows import Row, TableColumn
 from memviewer.gui.model.stacks import LEDGER_PARTS
 from memviewer.gui.model.state import View
-from memviewer.gui.session import Session
 from memviewer.gui.widgets.controls import column, label, splitter
 from memviewer.gui.widgets.feed import Feed
 from memviewer.gui.widgets.panel import Panel
-from memviewer.gui.widgets.table import Table
-from memviewer.units import format_bytes
+from memviewer.gui.widgets.table import TableView
 
-_PARTS = (Column("Part"), Column("Size", "bytes", "used", 11), Column("Change", "change", "leak", 10))
-_SETTINGS = (Column("What if"), Column("Peak reserved", "bytes", "used", 14), Column("The OOM", width=9))
+_PARTS = (
+    TableColumn("Part"),
+    TableColumn("Size", "bytes", "used", 11),
+    TableColumn("Change", "change", "leak", 10),
+)
+_SETTINGS = (
+    TableColumn("What if"),
+    TableColumn("Peak reserved", "bytes", "used", 14),
+    TableColumn("The OOM", width=9),
+)
 
 
 def _estimates(view: View) -> WhatIf:
@@ -34,9 +42,9 @@ def _estimates(view: View) -> WhatIf:
     return result
 
 
-class Ledger(Panel[tuple[list[Row], str]]):
-    def __init__(self, session: Session) -> None:
-        self.parts, self.settings = Table(session.state, _PARTS), Table(session.state, _SETTINGS)
+class LedgerPanel(Panel[tuple[list[Row], str]]):
+    def __init__(self, session: OpenRuns) -> None:
+        self.parts, self.settings = TableView(session.state, _PARTS), TableView(session.state, _SETTINGS)
         self.match = label(style="footnote")
         self.match.setWordWrap(True)
         estimates = column(self.settings, self.match, stretching=self.settings)

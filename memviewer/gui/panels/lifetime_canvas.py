@@ -9,15 +9,15 @@ import numpy as np
 from PySide6.QtCore import QPointF, QRectF, Qt
 from PySide6.QtGui import QImage, QPainter, QPen, QResizeEvent, QWheelEvent
 
-from memviewer.analysis.cuda.rasters import Raster
+from memviewer.analysis.allocator.rasters import Raster
+from memviewer.gui.core.theme import font, paint
 from memviewer.gui.model.evidence import at_moment
 from memviewer.gui.model.picks import BlockPick
-from memviewer.gui.model.state import State, View
+from memviewer.gui.model.state import View, ViewState
 from memviewer.gui.model.text import tooltip
 from memviewer.gui.model.ticks import ticks
-from memviewer.gui.theme import font, paint
-from memviewer.gui.widgets.legend import Entry, Legend
-from memviewer.gui.widgets.track import Track
+from memviewer.gui.widgets.legend import Legend, LegendEntry
+from memviewer.gui.widgets.track import AxisWidget
 
 _FOOT = 16
 
@@ -38,10 +38,10 @@ def events_in_view(view: View) -> tuple[float, float]:
     return low, max(high, low + 1e-9)
 
 
-class Canvas(Track):
+class Canvas(AxisWidget):
     """Its own axis is always events, so that a traced window fills it however short that is."""
 
-    def __init__(self, state: State, changed: Callable[[], None]) -> None:
+    def __init__(self, state: ViewState, changed: Callable[[], None]) -> None:
         super().__init__(state)
         self.drawn: Drawn | None = None
         self.between: tuple[float, float] | None = None
@@ -54,7 +54,7 @@ class Canvas(Track):
         self.drawn = drawn
         if self.between is None:
             self._whole = drawn.raster.low, drawn.raster.high
-        self._legend = Legend("", [Entry(*entry) for entry in drawn.legend], self.width())
+        self._legend = Legend("", [LegendEntry(*entry) for entry in drawn.legend], self.width())
         self.redraw()
 
     def resizeEvent(self, event: QResizeEvent) -> None:

@@ -6,19 +6,19 @@ import math
 
 import numpy as np
 
-from memviewer.analysis.cuda.rasters import Raster, address_map, stacked_lifetimes
-from memviewer.errors import MemviewerError
+from memviewer.analysis.allocator.rasters import Raster, address_map, stacked_lifetimes
+from memviewer.common.errors import MemviewerError
+from memviewer.common.palette import argb
+from memviewer.gui.core.session import OpenRuns
 from memviewer.gui.model.block_colours import Colouring, by_category, by_line
 from memviewer.gui.model.block_map import blend
 from memviewer.gui.model.layouts import NO_HISTORY, line_of
 from memviewer.gui.model.state import View
 from memviewer.gui.model.text import place
 from memviewer.gui.panels.lifetime_canvas import Canvas, Drawn, events_in_view
-from memviewer.gui.session import Session
 from memviewer.gui.widgets.controls import Choice, search_box
 from memviewer.gui.widgets.panel import Panel
 from memviewer.gui.widgets.plot import argb_image
-from memviewer.palette import argb
 from memviewer.store.allocator import guessed_categories
 
 _NOISE = 1e-6
@@ -64,11 +64,11 @@ def _coloured(view: View, raster: Raster, by: str, searching: bool) -> Colouring
     return Colouring(pixels, legend)
 
 
-class Lifetimes(Panel[Drawn | None]):
+class LifetimesPanel(Panel[Drawn | None]):
     what = "Live blocks, the oldest at the bottom"
     rasterise = staticmethod(stacked_lifetimes)
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: OpenRuns) -> None:
         self.canvas = Canvas(session.state, self._choose)
         self._subject: object = None
         self._options: tuple[str, str, int, int, tuple[float, float] | None] = ("line", "", 0, 0, None)
@@ -136,6 +136,6 @@ class Lifetimes(Panel[Drawn | None]):
             self.canvas.present(data)
 
 
-class Addresses(Lifetimes):
+class Addresses(LifetimesPanel):
     what = "Blocks by address, with unused address space left out"
     rasterise = staticmethod(address_map)

@@ -6,25 +6,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memviewer.analysis.process_groups import find_outlier, group_processes, process_label
-from memviewer.errors import MemviewerError
-from memviewer.gui.model.rows import Column, Row
+from memviewer.analysis.common.process_groups import find_outlier, group_processes, process_label
+from memviewer.common.errors import MemviewerError
+from memviewer.common.units import counted, format_bytes, format_change
+from memviewer.gui.core.session import OpenRuns
+from memviewer.gui.model.rows import Row, TableColumn
 from memviewer.gui.model.state import View
-from memviewer.gui.session import Session
 from memviewer.gui.widgets.controls import search_box
 from memviewer.gui.widgets.panel import Panel
-from memviewer.gui.widgets.table import Table
-from memviewer.store.run import Process, Run
-from memviewer.units import counted, format_bytes, format_change
+from memviewer.gui.widgets.table import TableView
+from memviewer.store.core.run import Process, Run
 
 _COLUMNS = (
-    Column("Process"),
-    Column("State", width=9),
-    Column("Steps", "count", width=9),
-    Column("Host", "bytes", "used", 10),
-    Column("GPU", "bytes", "used", 10),
-    Column("Growth", "change", "leak", 11),
-    Column("Trend", "trend", "accent", 20),
+    TableColumn("Process"),
+    TableColumn("State", width=9),
+    TableColumn("Steps", "count", width=9),
+    TableColumn("Host", "bytes", "used", 10),
+    TableColumn("GPU", "bytes", "used", 10),
+    TableColumn("Growth", "change", "leak", 11),
+    TableColumn("Trend", "trend", "accent", 20),
 )
 _MOST_MEMBERS = 40
 _POINTS = 40
@@ -141,8 +141,8 @@ def _table(view: View) -> tuple[list[Row], str]:
 
 
 class Processes(Panel[tuple[list[Row], str]]):
-    def __init__(self, session: Session) -> None:
-        self.table = Table(session.state, _COLUMNS, lambda row: session.choose(process=row.target))
+    def __init__(self, session: OpenRuns) -> None:
+        self.table = TableView(session.state, _COLUMNS, lambda row: session.choose(process=row.target))
         super().__init__(session, self.table)
         self.search = search_box("Filter")
         self.search.textChanged.connect(self.table.filter)

@@ -8,22 +8,22 @@ from PySide6.QtCore import QPointF, QRectF, Qt
 from PySide6.QtGui import QPainter, QResizeEvent
 from PySide6.QtWidgets import QWidget
 
+from memviewer.gui.core.theme import font, paint
 from memviewer.gui.model.curves import Curve, Lane
 from memviewer.gui.model.glossary import explain
-from memviewer.gui.model.state import State, View
+from memviewer.gui.model.state import View, ViewState
 from memviewer.gui.model.text import exact_bytes, literal, quantity, tooltip
-from memviewer.gui.theme import font, paint
-from memviewer.gui.widgets.legend import Entry, Legend
+from memviewer.gui.widgets.legend import Legend, LegendEntry
 from memviewer.gui.widgets.plot import Plot, value_range
-from memviewer.gui.widgets.track import Track
+from memviewer.gui.widgets.track import AxisWidget
 
 Readings = Mapping[str, tuple[float, bool]]
 _ROOM = {"bytes": "~+000 MiB", "count": "~000,000", "seconds": "~000 ms", "percent": "~000%"}
 _LEAST_PLOT = 30
 
 
-class LaneTrack(Track):
-    def __init__(self, state: State, lane: Lane, frame: QWidget) -> None:
+class LaneTrack(AxisWidget):
+    def __init__(self, state: ViewState, lane: Lane, frame: QWidget) -> None:
         """It takes its scale from `frame`, so that a scroll bar beside it eats only into its margin."""
         super().__init__(state)
         self._frame = frame
@@ -40,7 +40,9 @@ class LaneTrack(Track):
         self.redraw()
 
     def _laid_out(self) -> Legend:
-        entries = [Entry(c.label, c.colour, c.style, _ROOM.get(c.unit, "~0.00000")) for c in self.lane.curves]
+        entries = [
+            LegendEntry(c.label, c.colour, c.style, _ROOM.get(c.unit, "~0.00000")) for c in self.lane.curves
+        ]
         legend = Legend(self.lane.title, entries, self.width())
         self.setMinimumHeight(legend.height + (_LEAST_PLOT if entries else 2))
         return legend

@@ -5,21 +5,21 @@ from __future__ import annotations
 from PySide6.QtCore import QPointF, QRectF, Qt
 from PySide6.QtGui import QMouseEvent, QPainter, QPen
 
+from memviewer.gui.core.session import OpenRuns
+from memviewer.gui.core.theme import font, paint
 from memviewer.gui.model.curves import Curve, Reader
 from memviewer.gui.model.lanes import headline
 from memviewer.gui.model.state import View
 from memviewer.gui.model.text import tooltip
-from memviewer.gui.session import Session
-from memviewer.gui.theme import font, paint
 from memviewer.gui.widgets.feed import Feed
 from memviewer.gui.widgets.plot import Plot, value_range
-from memviewer.gui.widgets.track import LEFT, Track
+from memviewer.gui.widgets.track import LEFT, AxisWidget
 
 
-class Overview(Track):
+class Overview(AxisWidget):
     """Dragging the box moves it, dragging elsewhere draws a new one, and a click centres it."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: OpenRuns) -> None:
         super().__init__(session.state)
         self._curves: list[Curve] = []
         self._grabbed = (0.0, 1.0)

@@ -8,19 +8,19 @@ import numpy as np
 from PySide6.QtCore import QLineF, QPointF, QRectF, Qt
 from PySide6.QtGui import QPainter
 
+from memviewer.common.palette import cycle
+from memviewer.common.units import counted
+from memviewer.gui.core.session import OpenRuns
+from memviewer.gui.core.theme import font, paint
 from memviewer.gui.model.glossary import explain
 from memviewer.gui.model.phases import Phase, phases_between
 from memviewer.gui.model.state import View
-from memviewer.gui.model.subject import Mark
+from memviewer.gui.model.subject import TimelineMark
 from memviewer.gui.model.text import clock, literal, place, tooltip
 from memviewer.gui.model.ticks import ticks
-from memviewer.gui.session import Session
-from memviewer.gui.theme import font, paint
 from memviewer.gui.widgets.feed import Feed
 from memviewer.gui.widgets.plot import indexed_image
-from memviewer.gui.widgets.track import LEFT, Track
-from memviewer.palette import cycle
-from memviewer.units import counted
+from memviewer.gui.widgets.track import LEFT, AxisWidget
 
 _AXIS, _BAND = 24, 16
 _CENTRE = Qt.AlignmentFlag.AlignCenter
@@ -28,12 +28,12 @@ _INKS = {"oom": "leak", "end": "leak", "gap": "warning", "label": "accent"}
 _MOST_PHASES = 200
 
 
-class Ruler(Track):
-    def __init__(self, session: Session) -> None:
+class Ruler(AxisWidget):
+    def __init__(self, session: OpenRuns) -> None:
         super().__init__(session.state)
         self._phases: list[Phase] | None = []
         self._labels: list[QRectF] = []
-        self._flags: list[tuple[QRectF, Mark]] = []
+        self._flags: list[tuple[QRectF, TimelineMark]] = []
         self._phase_of_column = np.zeros(0, np.uint8)
         self.setAccessibleName("Ruler")
         self._present([])
@@ -172,7 +172,7 @@ class Ruler(Track):
         painter.setPen(paint("base", view.dark))
         painter.drawText(box, _CENTRE, text)
 
-    def _mark_at(self, point: QPointF) -> Mark | None:
+    def _mark_at(self, point: QPointF) -> TimelineMark | None:
         return next((mark for box, mark in self._flags if box.adjusted(-2, -2, 2, 2).contains(point)), None)
 
     def clicked(self, point: QPointF) -> None:

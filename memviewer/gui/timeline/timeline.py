@@ -8,11 +8,11 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QKeySequence, QShortcut
 from PySide6.QtWidgets import QScrollArea, QVBoxLayout, QWidget
 
+from memviewer.gui.core.session import OpenRuns
 from memviewer.gui.model.curves import Lane
 from memviewer.gui.model.lanes import fragmentation_lane, fragmentation_now, read_lanes
 from memviewer.gui.model.layouts import moment_at
 from memviewer.gui.model.state import View
-from memviewer.gui.session import Session
 from memviewer.gui.timeline.lane import LaneTrack, Readings
 from memviewer.gui.timeline.overview import Overview
 from memviewer.gui.timeline.ruler import Ruler
@@ -63,7 +63,7 @@ def _read_trend(view: View) -> Lane | None:
 
 
 class Timeline(QWidget):
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: OpenRuns) -> None:
         super().__init__()
         self._state = session.state
         self.tracks: dict[str, LaneTrack] = {}
@@ -133,7 +133,7 @@ class Timeline(QWidget):
         return _trend_inputs(view) and (view.subject.key, view.cursor, moment_at(view))
 
     @staticmethod
-    def _measure(session: Session, view: View) -> dict[float, Readings]:
+    def _measure(session: OpenRuns, view: View) -> dict[float, Readings]:
         wanted = _trend_inputs(view) and view.subject.device != "cpu" and session.jobs.rested()
         return {view.cursor: fragmentation_now(view)} if wanted else {}
 

@@ -9,8 +9,8 @@ from typing import Any
 from PySide6.QtCore import QEvent, QObject
 from PySide6.QtWidgets import QWidget
 
+from memviewer.gui.core.session import OpenRuns
 from memviewer.gui.model.state import View
-from memviewer.gui.session import Session
 
 
 class Feed(QObject):
@@ -22,7 +22,7 @@ class Feed(QObject):
     def __init__(
         self,
         widget: QWidget,
-        session: Session,
+        session: OpenRuns,
         inputs: Callable[[View], object],
         load: Callable[[View], Any],
         present: Callable[[Any], None],

@@ -8,14 +8,14 @@ from typing import NamedTuple
 from PySide6.QtCore import QPointF, QRectF, Qt
 from PySide6.QtGui import QFontMetricsF, QPainter, QPen
 
+from memviewer.gui.core.theme import font, paint
 from memviewer.gui.model.text import literal
-from memviewer.gui.theme import font, paint
 
 _LEFT = Qt.AlignmentFlag.AlignVCenter | Qt.TextFlag.TextDontClip
 PEN_STYLES = {"dashed": Qt.PenStyle.DashLine, "limit": Qt.PenStyle.DashLine}
 
 
-class Entry(NamedTuple):
+class LegendEntry(NamedTuple):
     label: str
     colour: str
     style: str = "layer"
@@ -25,7 +25,7 @@ class Entry(NamedTuple):
 
 
 class Legend:
-    def __init__(self, title: str, entries: Sequence[Entry], width: float) -> None:
+    def __init__(self, title: str, entries: Sequence[LegendEntry], width: float) -> None:
         self._title, self.entries = literal(title), entries
         self._font, self._bold = font(0.92), font(0.95, bold=True)
         self._metrics = metrics = QFontMetricsF(self._font)
@@ -46,7 +46,7 @@ class Legend:
         self.end = x
         self.height = y + self._line + 2
 
-    def entry_at(self, point: QPointF) -> Entry | None:
+    def entry_at(self, point: QPointF) -> LegendEntry | None:
         return next((e for e, box in zip(self.entries, self.boxes, strict=True) if box.contains(point)), None)
 
     def draw(self, painter: QPainter, dark: bool, hidden: frozenset[str] = frozenset()) -> None:

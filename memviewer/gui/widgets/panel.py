@@ -6,9 +6,9 @@ from typing import Generic, TypeVar
 
 from PySide6.QtWidgets import QStackedWidget, QWidget
 
+from memviewer.gui.core.session import OpenRuns
 from memviewer.gui.model.state import View
 from memviewer.gui.model.text import literal
-from memviewer.gui.session import Session
 from memviewer.gui.widgets.controls import Bar, Caption, column, label
 from memviewer.gui.widgets.feed import Feed
 
@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class Panel(QWidget, Generic[T]):
-    def __init__(self, session: Session, content: QWidget) -> None:
+    def __init__(self, session: OpenRuns, content: QWidget) -> None:
         super().__init__()
         self.session, self.state = session, session.state
         self.caption = Caption()

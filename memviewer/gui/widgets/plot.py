@@ -10,8 +10,8 @@ from pyqtgraph.functions import arrayToQPath
 from PySide6.QtCore import QPointF, QRectF, Qt
 from PySide6.QtGui import QImage, QPainter, QPen
 
+from memviewer.gui.core.theme import paint
 from memviewer.gui.model.curves import Curve, Points
-from memviewer.gui.theme import paint
 from memviewer.gui.widgets.legend import PEN_STYLES
 
 _MOST_DOTS = 300

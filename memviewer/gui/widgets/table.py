@@ -8,17 +8,17 @@ from PySide6.QtCore import QModelIndex, Qt
 from PySide6.QtGui import QAction, QGuiApplication, QKeySequence, QPainter, QPaintEvent
 from PySide6.QtWidgets import QAbstractItemView, QHeaderView, QTreeView
 
-from memviewer.gui.model.rows import Column, Row, arrange, as_text, flatten
-from memviewer.gui.model.state import State
-from memviewer.gui.theme import paint
+from memviewer.gui.core.theme import paint
+from memviewer.gui.model.rows import Row, TableColumn, arrange, as_text, flatten
+from memviewer.gui.model.state import ViewState
 from memviewer.gui.widgets.table_model import CellDelegate, RowModel
 
 
-class Table(QTreeView):
+class TableView(QTreeView):
     def __init__(
         self,
-        state: State,
-        columns: Sequence[Column],
+        state: ViewState,
+        columns: Sequence[TableColumn],
         chosen: Callable[[Row], object] | None = None,
         sort: int = -1,
     ) -> None:

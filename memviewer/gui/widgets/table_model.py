@@ -18,24 +18,24 @@ from PySide6.QtCore import (
 from PySide6.QtGui import QPainter, QPen
 from PySide6.QtWidgets import QStyle, QStyledItemDelegate, QStyleOptionViewItem
 
+from memviewer.gui.core.theme import paint
 from memviewer.gui.model.glossary import explain
-from memviewer.gui.model.rows import Column, Row, cell_text, flatten
-from memviewer.gui.model.state import State
+from memviewer.gui.model.rows import Row, TableColumn, cell_text, flatten
+from memviewer.gui.model.state import ViewState
 from memviewer.gui.model.text import exact_bytes, tooltip
-from memviewer.gui.theme import paint
 
 Index = QModelIndex | QPersistentModelIndex
 _ROOT = QModelIndex()
 _Role = Qt.ItemDataRole
 
 
-def _alignment(column: Column) -> Qt.AlignmentFlag:
+def _alignment(column: TableColumn) -> Qt.AlignmentFlag:
     side = Qt.AlignmentFlag.AlignLeft if column.kind in ("text", "trend") else Qt.AlignmentFlag.AlignRight
     return side | Qt.AlignmentFlag.AlignVCenter
 
 
 class RowModel(QAbstractItemModel):
-    def __init__(self, columns: Sequence[Column], parent: QObject) -> None:
+    def __init__(self, columns: Sequence[TableColumn], parent: QObject) -> None:
         super().__init__(parent)
         self.columns = columns
         self.rows: list[Row] = []
@@ -100,7 +100,7 @@ class RowModel(QAbstractItemModel):
 
 
 class CellDelegate(QStyledItemDelegate):
-    def __init__(self, model: RowModel, state: State) -> None:
+    def __init__(self, model: RowModel, state: ViewState) -> None:
         super().__init__(model)
         self._model, self._state = model, state
 

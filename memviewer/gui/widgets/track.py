@@ -8,10 +8,10 @@ from PySide6.QtCore import QEvent, QLineF, QPointF, QRectF, Qt
 from PySide6.QtGui import QHelpEvent, QMouseEvent, QPainter, QPaintEvent, QPen, QPixmap, QWheelEvent
 from PySide6.QtWidgets import QToolTip, QWidget
 
-from memviewer.gui.model.state import State, View
-from memviewer.gui.model.subject import Mark
+from memviewer.gui.core.theme import font, paint
+from memviewer.gui.model.state import View, ViewState
+from memviewer.gui.model.subject import TimelineMark
 from memviewer.gui.model.ticks import ticks
-from memviewer.gui.theme import font, paint
 
 LEFT, RIGHT = 70, 58
 """The margins that keep all tracks in line."""
@@ -19,10 +19,10 @@ _DRAG = 4
 _SNAP = 5
 
 
-class Track(QWidget):
+class AxisWidget(QWidget):
     """A click sets the cursor, a drag selects a range, the wheel zooms, and any other drag pans."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: ViewState) -> None:
         super().__init__()
         self.state = state
         self._picture: QPixmap | None = None
@@ -80,7 +80,7 @@ class Track(QWidget):
             painter.setPen(pen)
             painter.drawLine(QLineF(round(pixel), area.top(), round(pixel), area.bottom()))
 
-    def draw_failures(self, painter: QPainter, marks: Iterable[Mark]) -> None:
+    def draw_failures(self, painter: QPainter, marks: Iterable[TimelineMark]) -> None:
         view = self.state.view
         for mark in marks:
             if mark.kind == "oom":

@@ -14,10 +14,10 @@ from memviewer.store.allocator.categories import guess_category, join_storages
 from memviewer.store.allocator.samples import Samples
 from memviewer.store.allocator.state import FREE, State, tile
 from memviewer.store.allocator.trace import Trace
-from memviewer.store.allocator.track import Tracks
-from memviewer.store.memory import unknown_rows
-from memviewer.store.run import Run
-from memviewer.store.tables import Rows, Tables
+from memviewer.store.allocator.track import RowsByDevice
+from memviewer.store.core.memory import unknown_rows
+from memviewer.store.core.run import Run
+from memviewer.store.core.tables import Rows, Tables
 
 
 class _Index:
@@ -25,8 +25,8 @@ class _Index:
 
     def __init__(self, tables: Tables) -> None:
         self.tables = tables
-        self.traces = Tracks(tables, "allocator_events", Trace)
-        self.samples = Tracks(tables, "allocator_samples", Samples)
+        self.traces = RowsByDevice(tables, "allocator_events", Trace)
+        self.samples = RowsByDevice(tables, "allocator_samples", Samples)
         self.guesses: dict[int, int] = {}
 
 

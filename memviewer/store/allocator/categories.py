@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from memviewer.store.allocator.fold import Mask
-from memviewer.store.run import Run
-from memviewer.store.tables import Rows
+from memviewer.store.core.run import Run
+from memviewer.store.core.tables import Rows
 from recorder.format import Stack
 from recorder.format.objects import CATEGORIES
 

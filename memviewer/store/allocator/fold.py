@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from memviewer.store.allocator.track import joined
-from memviewer.store.tables import Rows
+from memviewer.store.core.tables import Rows
 from recorder.format.allocator import EXPANDABLE, Action
 
 Ints = npt.NDArray[np.int64]

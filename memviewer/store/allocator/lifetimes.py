@@ -6,7 +6,7 @@ import numpy as np
 
 from memviewer.store.allocator.fold import ALLOCATED_SIGN, successors
 from memviewer.store.allocator.track import joined
-from memviewer.store.tables import Rows
+from memviewer.store.core.tables import Rows
 from recorder.format.allocator import Action
 
 LIFETIME = np.dtype(

@@ -7,15 +7,15 @@ from collections.abc import Callable
 import numpy as np
 
 from memviewer.store.allocator.fold import fold
-from memviewer.store.allocator.track import Track
-from memviewer.store.memory import unknown_rows
-from memviewer.store.tables import Rows
+from memviewer.store.allocator.track import DeviceRows
+from memviewer.store.core.memory import unknown_rows
+from memviewer.store.core.tables import Rows
 from recorder.format.allocator import Action
 
 _SHARED_COLUMNS = ("action", "address", "size", "requested", "stream", "pool", "kind", "stack")
 
 
-class Samples(Track):
+class Samples(DeviceRows):
     def __init__(self, read: Callable[[int, int], Rows]) -> None:
         super().__init__(read)
         self._openings: list[int] = []

@@ -8,8 +8,8 @@ import numpy as np
 
 from memviewer.store.allocator.fold import Ints
 from memviewer.store.allocator.ranges import merged_ranges, within
-from memviewer.store.memory import unknown_rows
-from memviewer.store.tables import Rows
+from memviewer.store.core.memory import unknown_rows
+from memviewer.store.core.tables import Rows
 from recorder.format.allocator import EXPANDABLE, SMALL, Action
 
 FREE, ALLOCATED, PENDING = 0, 1, 2

@@ -12,8 +12,8 @@ import numpy.typing as npt
 
 from memviewer.store.allocator.fold import ACTIVE_SIGN, ALLOCATED_SIGN, RESERVED_SIGN, Ints, by_action, fold
 from memviewer.store.allocator.ranges import merged_ranges, within
-from memviewer.store.allocator.track import Track
-from memviewer.store.tables import Rows
+from memviewer.store.allocator.track import DeviceRows
+from memviewer.store.core.tables import Rows
 from recorder.format.allocator import Action
 
 _BUCKET = 64
@@ -69,7 +69,7 @@ class _Resume(NamedTuple):
     reserved: int
 
 
-class Trace(Track):
+class Trace(DeviceRows):
     """Events are numbered from 0 through all windows. Ranges are half open. Any thread may call."""
 
     def __init__(self, read: Callable[[int, int], Rows]) -> None:

@@ -10,8 +10,8 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from memviewer.store.restarts import Restarts
-from memviewer.store.tables import Rows, Tables
+from memviewer.store.core.restarts import Restarts
+from memviewer.store.core.tables import Rows, Tables
 
 Key = tuple[int, int]
 """A process, and the text number of a device."""
@@ -19,7 +19,7 @@ Key = tuple[int, int]
 PIECE = 16_384
 
 
-class Track:
+class DeviceRows:
     """Numbers its rows from 0, and remembers in which pieces of the table they are."""
 
     def __init__(self, read: Callable[[int, int], Rows]) -> None:
@@ -59,10 +59,10 @@ def joined(parts: list[Rows]) -> Rows:
     return np.concatenate([part.view(opaque) for part in parts]).view(parts[0].dtype)
 
 
-T = TypeVar("T", bound=Track)
+T = TypeVar("T", bound=DeviceRows)
 
 
-class Tracks(Generic[T]):
+class RowsByDevice(Generic[T]):
     """Splits a table into tracks, in one pass that continues as the table grows. Any thread may call."""
 
     def __init__(self, tables: Tables, name: str, make: Callable[[Callable[[int, int], Rows]], T]) -> None:

@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from memviewer.errors import MemviewerError
-from memviewer.store.cache import BlockCache
+from memviewer.common.errors import MemviewerError
+from memviewer.store.core.cache import BlockCache
+from memviewer.store.core.run import Run
+from memviewer.store.core.tables import Progress, Rows
 from memviewer.store.remote import messages
 from memviewer.store.remote.messages import Message
 from memviewer.store.remote.ssh import Connection, Dropped
-from memviewer.store.run import Run
-from memviewer.store.tables import Progress, Rows
 from recorder.format import CODES, STORED
-from recorder.writer.rows import conformed, joined
+from recorder.storage.rows import conformed, joined
 
 _PATIENCE_SECONDS = 60.0
 _RETRY_SECONDS = (1.0, 30.0)
@@ -28,7 +28,7 @@ _FORMATS = {np.dtype("<" + code).str for code in CODES.values()}
 
 
 def open_remote(host: str, path: str, progress: Progress, remote_command: str | None) -> list[Run]:
-    link, runs = Link(host, path, remote_command), []
+    link, runs = RemoteSource(host, path, remote_command), []
     try:
         with link.checked():
             for about in link.connect(math.inf, lambda: progress(None, f"Connecting to {host}")):
@@ -44,7 +44,7 @@ def open_remote(host: str, path: str, progress: Progress, remote_command: str | 
     return runs
 
 
-class Link:
+class RemoteSource:
     """A source on another machine, shared by the runs in it. Any thread may call."""
 
     def __init__(self, host: str, path: str, remote_command: str | None) -> None:
@@ -127,7 +127,7 @@ class Link:
 
 
 class _Uncached:
-    def __init__(self, link: Link, identity: str) -> None:
+    def __init__(self, link: RemoteSource, identity: str) -> None:
         self._link, self._identity = link, identity
         self.lengths: dict[str, int] = {}
 
@@ -150,7 +150,7 @@ class _Uncached:
 class RemoteTables:
     """While the connection is down `refresh` finds nothing new, and rows that are not cached raise."""
 
-    def __init__(self, link: Link, identity: str) -> None:
+    def __init__(self, link: RemoteSource, identity: str) -> None:
         self._link, self._identity = link, identity
         self._rows, self._cache = _Uncached(link, identity), BlockCache()
         self.warnings: list[str] = []

@@ -6,13 +6,13 @@ import os
 from contextlib import ExitStack
 from typing import IO
 
-from memviewer.errors import MemviewerError
-from memviewer.store.files import open_files
+from memviewer.common.errors import MemviewerError
+from memviewer.store.core.run import Run
+from memviewer.store.local.files import open_files
 from memviewer.store.remote import messages
 from memviewer.store.remote.messages import Message
-from memviewer.store.run import Run
 from recorder.format import STORED
-from recorder.writer.rows import dtype
+from recorder.storage.rows import dtype
 
 
 def serve(requests: IO[bytes], answers: IO[bytes]) -> None:

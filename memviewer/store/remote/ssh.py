@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from memviewer.errors import MemviewerError
+from memviewer.common.errors import MemviewerError
 from memviewer.store.remote import messages
 from memviewer.store.remote.messages import Message
 

@@ -12,8 +12,8 @@ from typing import IO
 
 import numpy as np
 
-from memviewer.errors import MemviewerError
-from memviewer.store.run import Run
+from memviewer.common.errors import MemviewerError
+from memviewer.store.core.run import Run
 from memviewer.store.snapshots.reader import Refusal
 from memviewer.store.snapshots.reader.containers import LARGEST
 from memviewer.store.snapshots.tables import build_run

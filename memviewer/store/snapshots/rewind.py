@@ -10,9 +10,9 @@ import numpy as np
 from memviewer.store.allocator.fold import RESERVED_SIGN, Ints, Mask, by_action, fold, mapped_runs
 from memviewer.store.allocator.ranges import merged_ranges, within
 from memviewer.store.allocator.track import joined
-from memviewer.store.memory import unknown_rows
+from memviewer.store.core.memory import unknown_rows
+from memviewer.store.core.tables import Rows
 from memviewer.store.snapshots.sizes import Spans, true_sizes
-from memviewer.store.tables import Rows
 from recorder.format.allocator import EXPANDABLE, SMALL, STATE_INTERVAL, Action
 from recorder.format.caching import LARGE_SEGMENT, SMALL_BLOCK, SMALL_SEGMENT, Settings
 

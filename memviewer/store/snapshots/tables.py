@@ -10,8 +10,9 @@ import numpy as np
 
 from memviewer.store.allocator.fold import Ints
 from memviewer.store.allocator.track import joined
-from memviewer.store.memory import MemoryTables, dtype, unknown_rows
-from memviewer.store.run import Run
+from memviewer.store.core.memory import MemoryTables, dtype, unknown_rows
+from memviewer.store.core.run import Run
+from memviewer.store.core.tables import Rows
 from memviewer.store.snapshots.reader import Refusal
 from memviewer.store.snapshots.reader.flatten import (
     BLOCK_COLUMNS,
@@ -21,10 +22,9 @@ from memviewer.store.snapshots.reader.flatten import (
 )
 from memviewer.store.snapshots.reader.pinned import PINNED_COLUMNS
 from memviewer.store.snapshots.rewind import Inconsistent, check_layout, rewind, with_states
-from memviewer.store.tables import Rows
 from recorder.format.allocator import EXPANDABLE, SMALL, Action
 from recorder.format.caching import Settings
-from recorder.frames import is_user_file
+from recorder.runtime.frames import is_user_file
 
 _LARGEST_ADDRESS, _LARGEST_SIZE = 1 << 62, 1 << 44
 _PYTHON = re.compile(r"\.py$|^<(stdin|ipython-input)")

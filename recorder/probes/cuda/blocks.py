@@ -5,8 +5,8 @@ from __future__ import annotations
 from bisect import bisect_right
 
 from ...format import UNKNOWN
-from ...probe import Host, Origin, Probe, Sample
-from ..layouts import Differences, Entry, Layout
+from ..base import Host, Origin, Probe, Sample
+from ..layouts import AllocatorLayout, Differences, LayoutEntry
 from .devices import CudaDevices, backend, device_name
 from .dumps import take_dump
 from .history import CudaHistory
@@ -21,8 +21,8 @@ class CudaBlocks(Probe):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self._differences: dict[str, Differences] = {}
-        self._layouts: dict[str, Layout] = {}
-        self._traced: dict[str, dict[int, Entry]] = {}
+        self._layouts: dict[str, AllocatorLayout] = {}
+        self._traced: dict[str, dict[int, LayoutEntry]] = {}
         self._told = False
         self._current = False
         """The layouts are of the deep sample that is being taken."""
@@ -74,7 +74,7 @@ class CudaBlocks(Probe):
                     self._traced[name][address] = seen
                 elif not ((seen := earlier.get(address)) and seen[1:-1] == block[1:-1]):
                     seen = None
-                layout.blocks[address] = Entry(*block[:-1], seen.first_step if seen else sample.step)
+                layout.blocks[address] = LayoutEntry(*block[:-1], seen.first_step if seen else sample.step)
             self._layouts[name], self.private[index] = layout, _private_bytes(layout)
 
     def origin(self, device: str, address: int) -> Origin | None:
@@ -90,7 +90,7 @@ class CudaBlocks(Probe):
             self._differences.setdefault(name, Differences(name)).add(sample, layout)
 
 
-def _private_bytes(layout: Layout) -> tuple[int, int]:
+def _private_bytes(layout: AllocatorLayout) -> tuple[int, int]:
     private = {address: segment.size for address, segment in layout.segments.items() if segment.pool}
     starts, free = sorted(private), dict(private)
     for block in layout.blocks.values() if private else ():

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...format import TABLES, UNKNOWN
-from ...probe import Host, Probe, Sample
+from ..base import Host, Probe, Sample
 from .blocks import CudaBlocks
 from .devices import CudaDevices, backend, device_name, goes_without_cuda, torch, torch_version
 from .history import CudaHistory

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 from ...format.caching import Settings
-from ...interruptions import ignoring, reraise_if_interruption
-from ...probe import Host, Probe, Sample
-from ...steps.patches import Patch, frame_evaluation, uncompiled
-from ...stillness import unnoticed
-from ...unpatched import gc, get_ident, os
+from ...runtime.interruptions import ignoring, reraise_if_interruption
+from ...runtime.isolation import unnoticed
+from ...runtime.patches import Patch, frame_evaluation, uncompiled
+from ...runtime.unpatched import gc, get_ident, os
+from ..base import Host, Probe, Sample
 
 _WAIT_FOR_TURN = 1.0
 _FIRST_STEPS = 16

@@ -8,10 +8,10 @@ from typing import Any
 
 from ...format import UNKNOWN, Stack
 from ...format.allocator import EXPANDABLE, SMALL, Action
-from ...frames import OWN_FOLDER, frame_at
-from ...steps.patches import Patch
-from ...unpatched import get_ident
-from ..layouts import Entry, Layout
+from ...runtime.frames import OWN_FOLDER, frame_at
+from ...runtime.patches import Patch
+from ...runtime.unpatched import get_ident
+from ..layouts import AllocatorLayout, LayoutEntry
 from .devices import torch
 
 _DEEPEST = 64
@@ -86,22 +86,22 @@ class Dump:
         traces = self.raw.get("device_traces", ())
         return traces[device] if device < len(traces) else []
 
-    def layout(self, device: int) -> Layout:
-        layout = Layout({}, {})
+    def layout(self, device: int) -> AllocatorLayout:
+        layout = AllocatorLayout({}, {})
         for segment in self.raw["segments"]:
             if segment["device"] != device:
                 continue
             address, stream = segment["address"], segment["stream"]
             kind = SMALL * (segment["segment_type"] == "small") + EXPANDABLE * segment.get("is_expandable", 0)
             pool, stack = pool_name(segment.get("segment_pool_id")), self.stack(segment.get("frames"))
-            layout.segments[address] = Entry(
+            layout.segments[address] = LayoutEntry(
                 Action.SEGMENT, address, segment["total_size"], UNKNOWN, stream, pool, kind, stack
             )
             for block in segment["blocks"]:
                 if block["state"] != "inactive":
                     action = Action.BLOCK if block["state"] == "active_allocated" else Action.PENDING_BLOCK
                     stack = self.stack(block.get("frames"))
-                    layout.blocks[address] = Entry(
+                    layout.blocks[address] = LayoutEntry(
                         action, address, block["size"], block["requested_size"], stream, stack=stack
                     )
                 address += block["size"]

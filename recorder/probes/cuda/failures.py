@@ -5,10 +5,10 @@ from __future__ import annotations
 from types import FrameType
 from typing import Any
 
-from ...frames import stack_of
-from ...probe import Host, Probe, Sample
-from ...stillness import callers, other_stacks, undisturbed
-from ...unpatched import get_ident, interpreter, time
+from ...runtime.frames import stack_of
+from ...runtime.isolation import callers, other_stacks, undisturbed
+from ...runtime.unpatched import get_ident, interpreter, time
+from ..base import Host, Probe, Sample
 from .blocks import CudaBlocks
 from .counters import CudaCounters
 from .devices import CudaDevices, backend, device_name, shielded, torch, torch_version, when_started

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ...probe import Host, Probe
-from ...unpatched import time
-from ..layouts import Layout
+from ...runtime.unpatched import time
+from ..base import Host, Probe
+from ..layouts import AllocatorLayout
 from .devices import CudaDevices, backend, device_name, goes_without_cuda, shielded, torch, when_started
 from .dumps import Dump, take_dump
 from .switch import Switch
@@ -22,7 +22,7 @@ _RING = 300_000
 _ENTRIES_PER_BLOCK = 3
 
 
-def _block_bytes(layouts: Iterable[Layout]) -> int:
+def _block_bytes(layouts: Iterable[AllocatorLayout]) -> int:
     return sum(block.size for layout in layouts for block in layout.blocks.values())
 
 
@@ -42,7 +42,7 @@ class CudaHistory(Probe):
         self.tracing = self._started = self._closed = self._told = False
         self._consumed: dict[int, int] = {}
         """By device: the entries of its ring that have been written."""
-        self._before: dict[int, Layout] = {}
+        self._before: dict[int, AllocatorLayout] = {}
         """The layouts at the start of this window, until its devices have `_begun`."""
         self._begun: set[int] = set()
         self._step = self._entries = self._blocks_at_clear = self._bytes_at_start = 0
@@ -132,7 +132,7 @@ class CudaHistory(Probe):
         switch.start(_RING)
         self.tracing, self._blocks_at_clear = True, 0 if cold else self._blocks_made()
 
-    def _layouts(self, dump: Dump) -> dict[int, Layout]:
+    def _layouts(self, dump: Dump) -> dict[int, AllocatorLayout]:
         indexes = {segment["device"] for segment in dump.raw["segments"]}
         indexes.update(index for index, trace in enumerate(dump.raw["device_traces"]) if len(trace) > 1)
         return {index: dump.layout(index) for index in indexes | self._begun}
@@ -173,7 +173,7 @@ class CudaHistory(Probe):
             if index not in self._begun:
                 self._begun.add(index)
                 trace = self.traces.setdefault(index, DeviceTrace(self.host, device_name(index)))
-                trace.begin(self._before.pop(index, Layout({}, {})))
+                trace.begin(self._before.pop(index, AllocatorLayout({}, {})))
             try:
                 if len(raw) >= _RING:
                     raise Mismatch

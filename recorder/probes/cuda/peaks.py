@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ...steps.patches import Patch, uncompiled
+from ...runtime.patches import Patch, uncompiled
 
 Counters = dict[Any, Any]
 _PAIRS = (

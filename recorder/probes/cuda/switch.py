@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ...steps.patches import Patch, uncompiled
-from ...unpatched import get_ident
+from ...runtime.patches import Patch, uncompiled
+from ...runtime.unpatched import get_ident
 from .devices import backend, torch
 from .dumps import accepts, can_omit_traces, is_our_dump, without_lazy_inductor
 

@@ -9,8 +9,8 @@ from typing import Any
 from ...format import UNKNOWN, Stack
 from ...format.allocator import EXPANDABLE, SMALL, STATE_INTERVAL, Action
 from ...format.caching import SMALL_BLOCK, SMALL_SEGMENT, Settings
-from ...probe import Host
-from ..layouts import Entry, Layout, state_rows
+from ..base import Host
+from ..layouts import AllocatorLayout, LayoutEntry, state_rows
 from .dumps import Dump, pool_name
 
 _COLUMNS = ("step", "time", "action", "address", "size", "requested", "stream", "pool", "kind", "stack")
@@ -25,7 +25,7 @@ class Mismatch(Exception):
 class DeviceTrace:
     def __init__(self, host: Host, device: str) -> None:
         self._host, self._device = host, device
-        self.layout = Layout({}, {})
+        self.layout = AllocatorLayout({}, {})
         """After the events that were written. Blocks that were seen to be allocated have a `first_step`."""
         self.count = 0
         """Events written, in all windows."""
@@ -33,7 +33,7 @@ class DeviceTrace:
         """The number of the latest OOM among them."""
         self._restate_at = 0
 
-    def begin(self, layout: Layout) -> None:
+    def begin(self, layout: AllocatorLayout) -> None:
         self.layout = layout
         self._state(Action.BEGIN)
 
@@ -42,7 +42,13 @@ class DeviceTrace:
         self._restate_at = self.count + max(STATE_INTERVAL, 2 * sum(map(len, self.layout)))
 
     def extend(
-        self, dump: Dump, raw: list[dict[str, Any]], after: Layout, settings: Settings, step: int, now: float
+        self,
+        dump: Dump,
+        raw: list[dict[str, Any]],
+        after: AllocatorLayout,
+        settings: Settings,
+        step: int,
+        now: float,
     ) -> None:
         """Write the events `raw`, which led to `after`. On a Mismatch nothing is written or changed."""
         follower = _Follower(self.layout, after, settings, step)
@@ -70,18 +76,18 @@ class DeviceTrace:
                 device=self._device,
             )
         self.count += len(rows)
-        self.layout = Layout(after.segments, follower.blocks)
+        self.layout = AllocatorLayout(after.segments, follower.blocks)
         if self.count >= self._restate_at:
             self._state(Action.RESTATE)
 
 
-def _merged(events: list[tuple[float, Entry]]) -> list[tuple[float, Entry]]:
+def _merged(events: list[tuple[float, LayoutEntry]]) -> list[tuple[float, LayoutEntry]]:
     """A free that is completed at once is one event."""
-    merged: list[tuple[float, Entry]] = []
+    merged: list[tuple[float, LayoutEntry]] = []
     for time, entry in events:
         last = merged[-1][1] if merged else entry
         if entry.action == Action.FREE_COMPLETED and last[:2] == (Action.FREE_REQUESTED, entry.address):
-            merged[-1] = (time, Entry(Action.FREE, *entry[1:]))
+            merged[-1] = (time, LayoutEntry(Action.FREE, *entry[1:]))
         else:
             merged.append((time, entry))
     return merged
@@ -90,7 +96,9 @@ def _merged(events: list[tuple[float, Entry]]) -> list[tuple[float, Entry]]:
 class _Follower:
     """The trace has only requested sizes. What follows a new block decides whether it was split off."""
 
-    def __init__(self, before: Layout, after: Layout, settings: Settings, step: int) -> None:
+    def __init__(
+        self, before: AllocatorLayout, after: AllocatorLayout, settings: Settings, step: int
+    ) -> None:
         self.blocks = dict(before.blocks)
         self._after, self._settings, self._step = after, settings, step
         self._reserved = sum(segment.size for segment in before.segments.values())
@@ -101,7 +109,7 @@ class _Follower:
             address for address, block in self.blocks.items() if block.size > SMALL_BLOCK
         )
 
-    def follow(self, event: dict[str, Any], dump: Dump, now: float) -> tuple[float, Entry] | None:
+    def follow(self, event: dict[str, Any], dump: Dump, now: float) -> tuple[float, LayoutEntry] | None:
         action = _ACTIONS.get(event["action"])
         if action is None:
             return None
@@ -111,14 +119,16 @@ class _Follower:
         elif action <= Action.FREE_COMPLETED:
             entry = self._free(action, address, size)
         elif action == Action.OOM:
-            entry = Entry(action, 0, 0, size, stream, stack=dump.stack(event.get("frames")))
+            entry = LayoutEntry(action, 0, 0, size, stream, stack=dump.stack(event.get("frames")))
         else:
             pool, kind = self._segment(action, address, size)
             pool = pool_name(event.get("pool_id")) or pool
-            entry = Entry(action, address, size, UNKNOWN, stream, pool, kind, dump.stack(event.get("frames")))
+            entry = LayoutEntry(
+                action, address, size, UNKNOWN, stream, pool, kind, dump.stack(event.get("frames"))
+            )
         return event["time_us"] / 1e6 if "time_us" in event else now, entry
 
-    def _allocate(self, address: int, requested: int, stream: int, stack: Stack) -> Entry:
+    def _allocate(self, address: int, requested: int, stream: int, stack: Stack) -> LayoutEntry:
         if address in self.blocks:
             raise Mismatch
         size = self._settings.block_size(requested)
@@ -129,21 +139,23 @@ class _Follower:
             room = min([end, *self._large_starts[following : following + 1]]) - address
             size = room if 0 <= room - size <= self._settings.slack(size) else size
             self._large_starts.insert(following, address)
-        self.blocks[address] = Entry(Action.BLOCK, address, size, requested, stream, "", 0, stack, self._step)
-        return Entry(Action.ALLOC, address, size, requested, stream, "", 0, stack)
+        self.blocks[address] = LayoutEntry(
+            Action.BLOCK, address, size, requested, stream, "", 0, stack, self._step
+        )
+        return LayoutEntry(Action.ALLOC, address, size, requested, stream, "", 0, stack)
 
-    def _free(self, action: Action, address: int, requested: int) -> Entry:
+    def _free(self, action: Action, address: int, requested: int) -> LayoutEntry:
         block = self.blocks.get(address)
         expected = Action.BLOCK if action == Action.FREE_REQUESTED else Action.PENDING_BLOCK
         if block is None or block.action != expected or block.requested != requested:
             raise Mismatch
         if action == Action.FREE_REQUESTED:
-            self.blocks[address] = Entry(Action.PENDING_BLOCK, *block[1:])
+            self.blocks[address] = LayoutEntry(Action.PENDING_BLOCK, *block[1:])
         else:
             del self.blocks[address]
             if block.size > SMALL_BLOCK:
                 del self._large_starts[bisect_right(self._large_starts, address) - 1]
-        return Entry(action, address, block.size, requested, block.stream)
+        return LayoutEntry(action, address, block.size, requested, block.stream)
 
     def _segment(self, action: Action, address: int, size: int) -> tuple[str, int]:
         """Its pool and kind: from the later layout if it is still there, else by its size."""
@@ -170,7 +182,7 @@ class _Follower:
         return "", 0
 
     def check(self) -> None:
-        def shape(blocks: dict[int, Entry]) -> set[tuple[Any, ...]]:
+        def shape(blocks: dict[int, LayoutEntry]) -> set[tuple[Any, ...]]:
             return {block[:4] for block in blocks.values()}
 
         reserved = sum(segment.size for segment in self._after.segments.values())

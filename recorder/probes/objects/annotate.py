@@ -7,13 +7,9 @@ import re
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
-from ...classes import (
-    bases_of,
-    module_of,
-    name_of,
-)
 from ...format import Frame
 from ...format.objects import UNREAD_BOUND
+from ...runtime.classes import bases_of, module_of, name_of
 from .edges import home, is_user_class
 from .limits import Limit
 from .roots import Root

@@ -9,16 +9,10 @@ import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
-from ...classes import (
-    bases_of,
-    has_member,
-    module_of,
-    name_of,
-    takes_weak_references,
-)
-from ...frames import OWN_FOLDER
-from ...probe import Origin
-from ...unpatched import gc, interpreter, time
+from ...runtime.classes import bases_of, has_member, module_of, name_of, takes_weak_references
+from ...runtime.frames import OWN_FOLDER
+from ...runtime.unpatched import gc, interpreter, time
+from ..base import Origin
 from .edges import is_user_class, spread
 from .libraries import Libraries
 from .roots import LIBRARY_COST, Root, namespace

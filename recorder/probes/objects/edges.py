@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from ...classes import (
+from ...runtime.classes import (
     HEAP_TYPE,
     bases_of,
     flags_of,
@@ -22,9 +22,9 @@ from ...classes import (
     qualified_name_of,
     size_of,
 )
-from ...frames import OWN_FOLDER, is_user_file
-from ...interruptions import reraise_if_interruption
-from ...unpatched import gc
+from ...runtime.frames import OWN_FOLDER, is_user_file
+from ...runtime.interruptions import reraise_if_interruption
+from ...runtime.unpatched import gc
 from .roots import MAIN, namespace
 from .slots import Fill, fill
 from .variables import variables

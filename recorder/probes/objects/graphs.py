@@ -8,7 +8,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ...unpatched import interpreter
+from ...runtime.unpatched import interpreter
 from .search import Entry
 from .storages import Storage, Storages
 from .tree import Holder

@@ -7,12 +7,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from ...classes import (
-    ids,
-    members_of,
-    module_of,
-    name_of,
-)
+from ...runtime.classes import ids, members_of, module_of, name_of
 from .roots import LIBRARY_COST, MAIN, Root, namespace
 
 _MOST = 24

@@ -5,15 +5,13 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from ...classes import (
-    name_of,
-)
-from ...frames import is_user_file
-from ...probe import Host, Origin, Probe, Sample
-from ...stillness import has_gil
-from ...unpatched import get_ident, interpreter
-from ...weak import WeakTable
+from ...runtime.classes import name_of
+from ...runtime.frames import is_user_file
+from ...runtime.isolation import has_gil
+from ...runtime.unpatched import get_ident, interpreter
+from ...runtime.weak import WeakTable
 from ..allocations import Allocations
+from ..base import Host, Origin, Probe, Sample
 from . import rows
 from .annotate import Annotator
 from .census import Census

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
-from ...frames import OWN_FOLDER, is_user_file
-from ...stillness import callers, other_stacks
-from ...unpatched import interpreter
+from ...runtime.frames import OWN_FOLDER, is_user_file
+from ...runtime.isolation import callers, other_stacks
+from ...runtime.unpatched import interpreter
 from .variables import variables
 
 LIBRARY_COST = 30.0

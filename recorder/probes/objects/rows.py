@@ -6,12 +6,10 @@ import heapq
 from collections.abc import Iterable
 from typing import Any
 
-from ...classes import (
-    name_of,
-)
 from ...format import Frame
 from ...format.objects import CATEGORIES
-from ...probe import Sample
+from ...runtime.classes import name_of
+from ..base import Sample
 from .graphs import Drawing
 from .search import Search, gradient
 from .storages import Storage

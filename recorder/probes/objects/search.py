@@ -11,13 +11,10 @@ from collections.abc import Iterable
 from types import FrameType, FunctionType
 from typing import Any
 
-from ...classes import (
-    ids,
-    module_of,
-)
-from ...interruptions import reraise_if_interruption
-from ...stillness import is_being_set
-from ...unpatched import gc, interpreter, time
+from ...runtime.classes import ids, module_of
+from ...runtime.interruptions import reraise_if_interruption
+from ...runtime.isolation import is_being_set
+from ...runtime.unpatched import gc, interpreter, time
 from .edges import BLOCK, Edge, Layout, capacity, named, spread
 from .roots import Root
 from .slots import fill

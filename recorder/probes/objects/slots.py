@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ...classes import ids
+from ...runtime.classes import ids
 
 _LOOKS = 64
 _NUMBERS = ids(int, float, bool)

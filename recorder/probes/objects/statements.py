@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from ...format import Frame
-from ...interruptions import reraise_if_interruption
-from ...sources import source_text
+from ...runtime.interruptions import reraise_if_interruption
+from ..sources import source_text
 from .limits import Limit, likely_limits, limits
 from .syntax import HOOKS, is_name, joins, last_name, mentions, rank, targets
 

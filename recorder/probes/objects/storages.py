@@ -6,9 +6,9 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ...interruptions import reraise_if_interruption
-from ...probe import Origin
-from ...unpatched import interpreter
+from ...runtime.interruptions import reraise_if_interruption
+from ...runtime.unpatched import interpreter
+from ..base import Origin
 from .edges import BLOCK
 from .tree import Holder
 

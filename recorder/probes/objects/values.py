@@ -7,13 +7,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from ...classes import (
-    bases_of,
-    has_member,
-    ids,
-    members_of,
-)
-from ...interruptions import reraise_if_interruption
+from ...runtime.classes import bases_of, has_member, ids, members_of
+from ...runtime.interruptions import reraise_if_interruption
 from .roots import Root
 from .search import Search
 

@@ -8,7 +8,7 @@ from inspect import CO_OPTIMIZED
 from types import CellType, FrameType
 from typing import Any
 
-from ...interruptions import reraise_if_interruption
+from ...runtime.interruptions import reraise_if_interruption
 
 _POINTER = ctypes.sizeof(ctypes.c_void_p)
 _IS_PLAIN_BUILD = object.__basicsize__ == 2 * _POINTER

@@ -12,14 +12,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ...classes import (
-    has_member,
-    ids,
-    member_names,
-    name_of,
-)
-from ...interruptions import reraise_if_interruption
-from ...unpatched import interpreter, time
+from ...runtime.classes import has_member, ids, member_names, name_of
+from ...runtime.interruptions import reraise_if_interruption
+from ...runtime.unpatched import interpreter, time
 
 _KEY = "memviewer"
 _SEQUENCES = ids(list, tuple)

@@ -8,7 +8,7 @@ import time
 from collections import deque
 from functools import cache
 
-from memviewer.analysis.cuda.model import AllocatorModel, OutOfMemory
+from memviewer.analysis.allocator.model import AllocatorModel, OutOfMemory
 
 
 @cache

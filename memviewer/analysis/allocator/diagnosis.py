@@ -1,0 +1,181 @@
+"""The findings about CUDA devices."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from memviewer.analysis.allocator import causes
+from memviewer.analysis.allocator.facts import device_facts
+from memviewer.analysis.allocator.ledger import BLUR, readings
+from memviewer.analysis.allocator.postmortem import PostMortem, ooms
+from memviewer.analysis.allocator.totals import DeviceTotals, devices
+from memviewer.analysis.common.finding import Finding
+from memviewer.common.units import format_bytes as size
+from memviewer.store.core.run import Run
+from recorder.format.caching import MIB
+
+_WASTED_SHARE, _WASTED_BYTES = 0.25, 256 * MIB
+_CROWDED_SHARE = 0.8
+_WARM_UP_STEPS, _WARM_UP_SHARE = 2, 0.2
+"""Kernels and libraries are loaded when they are first used."""
+_PERIODS = 4
+_FEWEST_SECONDS = 120
+"""For a process with no steps, whose start-up cannot be told from the rest."""
+
+
+def findings(run: Run, leaks: Sequence[Finding]) -> list[Finding]:
+    """`leaks` are those found so far, which may be the cause of an OOM."""
+    totals = devices(run) if run.tables.length("devices") else []
+    growth = [finding for one in totals if (finding := _growth_outside(run, one))]
+    failures = list(_failures(ooms(run, [*leaks, *growth])))
+    failed = {(finding.process, finding.device) for finding in failures}
+    waste = [_fragmentation(run, one) for one in totals if (one.process, one.name) not in failed]
+    return [*growth, *failures, *filter(None, waste)]
+
+
+def _failures(reports: list[PostMortem]) -> Iterator[Finding]:
+    """One for each device and cause, from the last failure that had a deep sample. The latest comes first."""
+    examined = {(r.process, r.device) for r in reports if r.sample is not None}
+    counts = Counter((r.process, r.device) for r in reports)
+    latest = {
+        (r.process, r.device, r.cause, r.survived and r.in_convolution): r
+        for r in reports
+        if r.sample is not None or not r.survived or (r.process, r.device) not in examined
+    }
+    for report in sorted(latest.values(), key=lambda report: -(report.time or 0)):
+        count = counts[report.process, report.device]
+        summary = report.summary + (f" In all, {count:,} allocations failed there." if count > 1 else "")
+        severity, title = "warning", f"out of memory: {causes.TITLES[report.cause]}"
+        if report.survived and report.in_convolution:
+            severity, title = "note", "a convolution was short of memory, and the run went on"
+            summary += (
+                " When a cuDNN algorithm's workspace does not fit, PyTorch catches the error itself and "
+                "takes an algorithm that needs less, which may be slower."
+            )
+        elif report.survived:
+            summary += " The program caught the error."
+        yield Finding(
+            severity=severity,
+            kind="oom",
+            title=title,
+            summary=summary,
+            fix=report.fix,
+            process=report.process,
+            device=report.device,
+            holder=report.holder,
+            sites=report.sites,
+            bytes=report.requested_bytes,
+            estimated=report.estimated,
+            step=report.step,
+            time=report.time,
+            sample=report.sample,
+            event=report.event,
+            figures=report.figures,
+        )
+
+
+def _growth_outside(run: Run, totals: DeviceTotals) -> Finding | None:
+    """Growth that goes on through every period after warm-up."""
+    seen = readings(run, totals.process, totals.name)
+    own = ~np.isnan(seen.outside)
+    certain = own.sum() >= 2 * _PERIODS
+    values = seen.outside if certain else seen.beyond
+    rows = np.flatnonzero(own) if certain else np.arange(len(values))
+    stepped = seen.step.max(initial=0) > 0
+    rows = rows[seen.step[rows] >= _WARM_UP_STEPS] if stepped else rows
+    rows = rows[int(_WARM_UP_SHARE * len(rows)) :]
+    if len(np.unique(seen.step[rows]) if stepped else rows) < 2 * _PERIODS:
+        return None
+    if not stepped and np.ptp(seen.time[rows]) < _FEWEST_SECONDS:
+        return None
+    periods = np.array_split(rows, _PERIODS)
+    level, time, step = (np.array([np.median(v[p]) for p in periods]) for v in (values, seen.time, seen.step))
+    rise = level[-1] - level[0]
+    if rise < 2 * BLUR or np.diff(level).min() < rise / (4 * _PERIODS):
+        return None
+    per_step = float(rise / (step[-1] - step[0])) if step[-1] > step[0] else None
+    per_second = float(rise / (time[-1] - time[0]))
+    rate = f"{size(per_step)} per step" if per_step else f"{size(per_second)} per second"
+    whose = "This process's memory" if certain else "Memory in use"
+    summary = (
+        f"{whose} on {totals.name} grows by {rate} outside PyTorch's allocator, where no tensor shows it."
+    )
+    if not certain:
+        summary += " NVML does not say which process holds it, so it may be another's."
+    left = totals.ledger.parts["free"]
+    return Finding(
+        severity="leak" if certain else "warning",
+        kind="native",
+        title=f"{rate} outside the allocator",
+        summary=summary,
+        fix=(
+            "Look for what the loop creates again and again without PyTorch's allocator: process groups, "
+            "CUDA graphs, kernels or cuFFT plans for ever new shapes, simulator environments that are never "
+            "closed, or another library's arrays. Create them once, or release them."
+        ),
+        process=totals.process,
+        device=totals.name,
+        bytes=int(values[rows[-1]] - np.nanmin(values)),
+        bytes_per_step=per_step,
+        bytes_per_second=per_second,
+        estimated=True,
+        since_step=int(seen.step[np.append(0, np.flatnonzero(values <= np.nanmin(values)))[-1]])
+        if per_step
+        else None,
+        bytes_left=left,
+        steps_left=int(left / per_step) if left is not None and per_step else None,
+        step=int(seen.step[rows[-1]]),
+        time=float(seen.time[rows[-1]]),
+        figures=totals.ledger.rows,
+    )
+
+
+def _fragmentation(run: Run, totals: DeviceTotals) -> Finding | None:
+    """Reserved memory that even the peak of allocated bytes did not use."""
+    detail, reserved, allocated = (
+        totals.fragmentation,
+        totals.peak_reserved_bytes,
+        totals.peak_allocated_bytes,
+    )
+    if detail is None or not reserved or allocated is None:
+        return None
+    cache = detail.cache
+    # Without a true peak, wholly free segments may just be what the peak needs.
+    wasted = reserved - allocated - cache.private
+    wasted = wasted if totals.peak_exact else min(wasted, cache.stranded)
+    if wasted < max(_WASTED_SHARE * reserved, _WASTED_BYTES):
+        return None
+    crowded = bool(totals.retries) or reserved >= _CROWDED_SHARE * (totals.capacity_bytes or np.inf)
+    summary = (
+        f"{totals.name} reserved {size(reserved)} for {'a' if totals.peak_exact else 'a known'} peak of "
+        f"{size(allocated)} allocated. At the last look {size(cache.stranded)} were stranded in partly used "
+        f"segments, and empty_cache() would have returned {size(cache.releasable)}."
+    )
+    if totals.retries:
+        summary += (
+            f" The allocator had to empty its cache to go on ({totals.retries:,} retries), which is slow."
+        )
+    pins = [pin for pin in detail.pins[:3] if pin.pinned_bytes >= 0.1 * wasted]
+    expandable = device_facts(run, totals.process, totals.name).settings.expandable
+    fix = causes.STILL_FRAGMENTED if expandable else causes.EXPANDABLE
+    if pins:
+        summary += f" Blocks of only {size(pins[0].bytes)} pin {size(pins[0].pinned_bytes)} of it."
+        fix += " Or allocate the tensors that pin segments before the loop, or keep them on the CPU."
+    return Finding(
+        severity="warning" if crowded else "note",
+        kind="fragmentation",
+        title=f"{size(wasted)} reserved beyond the peak",
+        summary=summary,
+        fix=fix if crowded else f"This does no harm while the device has room. {fix}",
+        process=totals.process,
+        device=totals.name,
+        holder=pins[0].holder if pins else None,
+        sites=tuple(pin.site for pin in pins if pin.site),
+        bytes=wasted,
+        estimated=not totals.peak_exact,
+        step=totals.ledger.step,
+        figures=totals.ledger.rows,
+    )

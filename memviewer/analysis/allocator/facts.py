@@ -1,0 +1,54 @@
+"""Small look-ups that the CUDA analyses share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from memviewer.analysis.common.finding import Site
+from memviewer.store.core.run import Run
+from memviewer.store.core.tables import Rows
+from recorder.format import Frame, Stack
+from recorder.format.caching import Settings
+
+
+class DeviceFacts(NamedTuple):
+    model: str | None
+    capacity: int | None
+    backend: str | None
+    settings: Settings
+
+
+def known(value: Any) -> int | None:
+    """An integer column's value, or a float that may be NaN."""
+    return int(value) if value >= 0 else None
+
+
+def device_rows(run: Run, table: str, process: int, device: str) -> Rows:
+    rows = run.table(table, process)
+    return rows[[run.text(text) == device for text in rows["device"]]] if len(rows) else rows
+
+
+def device_facts(run: Run, process: int, device: str) -> DeviceFacts:
+    rows = device_rows(run, "devices", process, device)
+    if not len(rows):
+        return DeviceFacts(None, None, None, Settings())
+    row = rows[-1]
+    settings = Settings(
+        bool(row["expandable"] == 1), max(int(row["max_split_bytes"]), 0), run.text(row["settings"])
+    )
+    model, backend = run.text(row["name"]) or None, run.text(row["backend"]) or None
+    return DeviceFacts(model, known(row["capacity_bytes"]), backend, settings)
+
+
+def own_frame(stack: Stack) -> Frame | None:
+    """The innermost of the user's frames; failing that, of Python's; failing that, of any."""
+    python = [frame for frame in stack if frame.file.endswith(".py")]
+    return next(iter([frame for frame in stack if frame.user] or python or stack), None)
+
+
+def sites_of(run: Run, frames: Iterable[Frame | None], role: str = "made") -> tuple[Site, ...]:
+    return tuple(
+        Site(file, line, function, role, user, run.source(file).get(line))
+        for file, line, function, user in dict.fromkeys(frame for frame in frames if frame)
+    )

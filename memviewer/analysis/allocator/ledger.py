@@ -1,0 +1,223 @@
+"""Every byte of a device, in parts that add up to its capacity."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from memviewer.analysis.allocator.facts import device_rows, known
+from memviewer.analysis.allocator.fragmentation import cache_of
+from memviewer.store.allocator import FREE, State
+from memviewer.store.core.run import Axis, Run, Series
+from recorder.format.caching import MIB
+
+Floats = npt.NDArray[np.float64]
+
+PARTS = {
+    "requested": "requested by tensors",
+    "rounding": "rounding",
+    "cached": "cached and reusable",
+    "stranded": "cached, stranded in split segments",
+    "private": "free in private pools",
+    "outside": "this process outside the allocator",
+    "others": "other processes and the driver",
+    "unsplit": "outside the allocator, or other processes",
+    "free": "free",
+}
+"""From the bottom up. An unknown `rounding` is inside `requested`, and an unknown `stranded` or `private`
+inside `cached`. `unsplit` is known only where `outside` and `others` cannot be told apart."""
+
+BLUR = 32 * MIB
+"""A reading of NVML counts if the allocator's reserved bytes at its time are known to within this."""
+_READINGS = 4000
+
+
+class LedgerSeries(NamedTuple):
+    """NaN is unknown. Where steps were merged, each total is the highest among them."""
+
+    step: npt.NDArray[np.int64]
+    time: Floats
+    parts: dict[str, Floats]
+    capacity: Floats
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """One moment. None is unknown."""
+
+    parts: dict[str, int | None]
+    capacity_bytes: int | None = None
+    step: int | None = None
+
+    @property
+    def rows(self) -> tuple[tuple[str, int | None], ...]:
+        """Labelled, to be shown."""
+        shown = [key for key in PARTS if key != "unsplit" or self.parts[key] is not None]
+        return tuple((PARTS[key], self.parts[key]) for key in shown)
+
+
+class Readings(NamedTuple):
+    """What NVML adds to the allocator's counters."""
+
+    step: npt.NDArray[np.int64]
+    time: Floats
+    total: Floats
+    beyond: Floats
+    """In use on the device, but not by this process's allocator."""
+    outside: Floats
+    """The part of that which is this process's."""
+
+
+def _at(series: Series, time: Floats, *, low: bool = False, ahead: int = 0) -> Floats:
+    """The value in the last row up to each time, or `ahead` rows later. NaN before the first."""
+    rows = np.minimum(np.searchsorted(series.time, time, "right") - 1 + ahead, len(series.time) - 1)
+    return np.append(series.low if low else series.high, np.nan)[rows]
+
+
+def device_total(run: Run, process: int, device: str) -> int | None:
+    """The device's memory as nvidia-smi shows it. torch's figure leaves out the driver's own part."""
+    totals = run.series("gpu_watch", "total_bytes", process, device, points=64).high
+    return known(totals[-1]) if len(totals) and len(readings(run, process, device).time) else None
+
+
+def readings(
+    run: Run, process: int, device: str, between: tuple[float, float] | None = None, axis: Axis = "step"
+) -> Readings:
+    """The moments at which the memory beyond the allocator is known, oldest first."""
+    failed = _at_failures(run, process, device)
+    if between is not None:
+        place = failed.step if axis == "step" else failed.time
+        failed = Readings._make(values[(place >= between[0]) & (place <= between[1])] for values in failed)
+    both = [
+        np.concatenate(pair) for pair in zip(_timed(run, process, device, between, axis), failed, strict=True)
+    ]
+    order = np.argsort(both[1], kind="stable")
+    return Readings(*(values[order] for values in both))
+
+
+def _at_failures(run: Run, process: int, device: str) -> Readings:
+    """A failed allocation tells the device's free memory at that very moment."""
+    rows = device_rows(run, "ooms", process, device)
+    total, free, own = (
+        run.series("gpu_watch", name, process, device, points=_READINGS)
+        for name in ("total_bytes", "free_bytes", "process_bytes")
+    )
+    rows = rows[(rows["reserved_bytes"] >= 0) & (rows["free_bytes"] >= 0) & bool(len(total.time))]
+    capacity = np.full(len(rows), total.high.max(initial=0))
+    beyond = np.maximum(capacity - rows["free_bytes"] - rows["reserved_bytes"], 0)
+    # What others use does not depend on this allocator, so the readings around the failure will do.
+    theirs = capacity.max(initial=0) - _at(free, own.time) - own.low
+    before, after = (_at(own._replace(high=theirs), rows["time"], ahead=ahead) for ahead in (0, 1))
+    others = np.fmax(before, after)
+    return Readings(rows["step"], rows["time"], capacity, beyond, np.clip(beyond - others, 0, beyond))
+
+
+def _timed(run: Run, process: int, device: str, between: tuple[float, float] | None, axis: Axis) -> Readings:
+    """NVML is read from outside on a timer, so keep the readings from while the allocator held still."""
+
+    def column(table: str, name: str) -> Series:
+        return run.series(table, name, process, device, between=between, axis=axis, points=_READINGS)
+
+    free = column("gpu_watch", "free_bytes")
+    time = free.time
+    if not len(time):
+        return Readings(free.step, time, time, time, time)
+    reserved, peak = column("device_steps", "reserved_bytes"), column("device_steps", "peak_reserved_bytes")
+    least = np.minimum(_at(reserved, time, low=True), _at(reserved, time, low=True, ahead=1))
+    most = np.fmax(np.maximum(_at(reserved, time), _at(reserved, time, ahead=1)), _at(peak, time, ahead=1))
+    total = _at(column("gpu_watch", "total_bytes"), time)
+    beyond = total - free.high - most
+    outside = _at(column("gpu_watch", "process_bytes"), time, low=True) - most
+    # After the last counters, the process may already have grown or let go of its context.
+    usable = (beyond >= 0) & ~(outside < 0) & ~np.isnan(least) & (time <= reserved.time.max(initial=0))
+    blur = most - least
+    mostly_sharp = 2 * (blur[usable] == 0).sum() >= usable.sum()
+    usable &= blur <= (0 if mostly_sharp else max(BLUR, blur[usable].min()))
+    return Readings(
+        *(values[usable] for values in (free.step, time, total, beyond, np.minimum(outside, beyond)))
+    )
+
+
+def _device_parts(seen: Readings, time: Floats, reserved: Floats) -> tuple[dict[str, Floats], Floats]:
+    """The parts beyond the allocator, from the reading before or else the first; and the capacity."""
+    rows = np.maximum(np.searchsorted(seen.time, time, "right") - 1, 0)
+    total, beyond, outside = (np.append(values, np.nan)[rows] for values in seen[2:])
+    beyond = np.clip(beyond, 0, np.maximum(total - reserved, 0))
+    outside = np.minimum(outside, beyond)
+    parts = {
+        "outside": outside,
+        "others": beyond - outside,
+        "unsplit": np.where(np.isnan(outside), beyond, np.nan),
+        "free": np.maximum(total - reserved - beyond, 0),
+    }
+    return parts, total
+
+
+def ledger_series(
+    run: Run,
+    process: int,
+    device: str,
+    *,
+    between: tuple[float, float] | None = None,
+    axis: Axis = "step",
+    points: int | None = None,
+) -> LedgerSeries:
+    def column(name: str) -> Series:
+        return run.series("device_steps", name, process, device, between=between, axis=axis, points=points)
+
+    base = column("reserved_bytes")
+    time, reserved = base.time, base.high
+
+    def aligned(name: str) -> Floats:
+        return _at(column(name), time)
+
+    active = aligned("active_bytes")
+    active = np.minimum(aligned("allocated_bytes") if np.isnan(active).all() else active, reserved)
+    requested = np.minimum(aligned("requested_bytes"), active)
+    private = np.minimum(aligned("private_bytes"), reserved - active)
+    cached = reserved - active - np.nan_to_num(private)
+    stranded = np.minimum(aligned("stranded_bytes"), cached)
+    seen = readings(run, process, device, between, axis)
+    if between is not None and not len(seen.time):
+        seen = readings(run, process, device)
+    beyond, capacity = _device_parts(seen, time, reserved)
+    parts = {
+        "requested": np.fmin(requested, active),
+        "rounding": active - requested,
+        "cached": cached - np.nan_to_num(stranded),
+        "stranded": stranded,
+        "private": private,
+    }
+    return LedgerSeries(base.step, time, parts | beyond, capacity)
+
+
+def last_ledger(run: Run, process: int, device: str) -> Ledger | None:
+    """At the last row of counters."""
+    merged = run.series("device_steps", "reserved_bytes", process, device, points=64)
+    if not len(merged.time):
+        return None
+    series = ledger_series(run, process, device, between=(float(merged.time[-1]), np.inf), axis="time")
+    parts = {key: known(values[-1]) for key, values in series.parts.items()}
+    return Ledger(parts, known(series.capacity[-1]), known(series.step[-1]))
+
+
+def state_ledger(run: Run, process: int, state: State) -> Ledger:
+    """From segments and blocks, which tell stranded bytes apart even with expandable segments."""
+    used, cache = state.blocks[state.blocks["state"] != FREE], cache_of(state)
+    requested = int(np.minimum(used["requested"], used["size"]).sum())
+    time = np.array([np.inf if state.time is None else state.time])
+    beyond, capacity = _device_parts(
+        readings(run, process, state.device), time, np.array([state.reserved_bytes], float)
+    )
+    parts: dict[str, int | None] = {
+        "requested": requested,
+        "rounding": int(used["size"].sum()) - requested,
+        "cached": cache.releasable,
+        "stranded": cache.stranded,
+        "private": cache.private,
+    }
+    parts |= {key: known(values[0]) for key, values in beyond.items()}
+    return Ledger(parts, known(capacity[0]), state.step)

@@ -1,0 +1,153 @@
+"""Why an allocation failed."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from memviewer.analysis.allocator import causes
+from memviewer.analysis.allocator.blame import Blame, blame
+from memviewer.analysis.allocator.facts import known, own_frame, sites_of
+from memviewer.analysis.allocator.failure import Device, Failure
+from memviewer.analysis.allocator.fragmentation import fragmentation
+from memviewer.analysis.common.finding import Finding, Site
+from memviewer.common.units import format_bytes as size
+from memviewer.store.allocator import ALLOCATED
+from memviewer.store.core.run import Run
+from recorder.format import Frame
+from recorder.format.objects import CATEGORIES
+
+_BLAMED_CATEGORIES = {
+    "activations": ("activation",),
+    "retained-graph": ("activation",),
+    "tensors": ("other",),
+    "leak": ("activation", "other"),
+}
+_MOST_LINES = 3
+_MINOR_LINE = 0.1
+"""A line that made less than this part of what the top line made is left out."""
+
+
+@dataclass(frozen=True)
+class PostMortem:
+    """Sizes are bytes at the moment of the failure. None is unknown."""
+
+    process: int
+    device: str
+    requested_bytes: int | None
+    request_exact: bool
+    """False when only the size of the segment is known, which may be larger than the request."""
+    largest_usable_block_bytes: int | None
+    """The largest free block on the request's stream, in its pool and size class."""
+    allocated_bytes: int | None
+    reserved_bytes: int | None
+    free_bytes: int | None
+    cause: str
+    """A key of `causes.TITLES`."""
+    summary: str
+    fix: str
+    figures: tuple[tuple[str, int | None], ...]
+    sites: tuple[Site, ...]
+    """The line that failed, then those that hold the most or that pin segments."""
+    holder: str | None
+    """The one that is to blame, if any is."""
+    holders: tuple[tuple[str, int], ...]
+    """The largest, with their bytes."""
+    survived: bool
+    """The error was caught, and the program went on."""
+    in_convolution: bool
+    estimated: bool
+    step: int | None
+    time: float | None
+    sample: int | None
+    event: int | None
+
+
+def ooms(run: Run, findings: Sequence[Finding]) -> list[PostMortem]:
+    """One for each failed allocation, oldest first. The leaks among `findings` are possible causes."""
+    leaks = [finding for finding in findings if finding.severity == "leak"]
+    rows = run.table("ooms")
+    last = {process: number for number, process in enumerate(rows["process"].tolist())}
+    keys = rows[["process", "device"]].tolist()
+    devices = {key: Device(run, key[0], run.text(key[1])) for key in set(keys)}
+    return [
+        _examine(run, row, Failure(run, row, devices[key], last[key[0]] == number), leaks)
+        for number, (key, row) in enumerate(zip(keys, rows, strict=True))
+    ]
+
+
+def _examine(run: Run, row: Any, failure: Failure, leaks: list[Finding]) -> PostMortem:
+    found = blame(run, failure, leaks)
+    summary, fix = f"{_what_happened(failure)} {found.reason}", found.fix
+    if failure.capped:
+        summary += (
+            f" The process may use only {size(failure.limit)}, through set_per_process_memory_fraction."
+        )
+    if found.cause == "unknown" and run.kind != "snapshot":
+        fix = causes.UNKNOWN_IN_RECORDING
+    return PostMortem(
+        process=failure.process,
+        device=failure.device,
+        requested_bytes=failure.request,
+        request_exact=failure.exact,
+        largest_usable_block_bytes=failure.largest_usable,
+        allocated_bytes=failure.allocated,
+        reserved_bytes=failure.reserved,
+        free_bytes=failure.free,
+        cause=found.cause,
+        summary=summary,
+        fix=fix,
+        figures=failure.figures(),
+        sites=(*sites_of(run, [own_frame(failure.stack)], "failed"), *_blamed_lines(run, failure, found)),
+        holder=found.holder,
+        holders=tuple((share.path, share.bytes) for share in failure.holders),
+        survived=failure.survived,
+        in_convolution=failure.in_convolution,
+        estimated=failure.estimated,
+        step=known(row["step"]),
+        time=None if np.isnan(row["time"]) else float(row["time"]),
+        sample=known(row["sample"]),
+        event=known(row["event"]),
+    )
+
+
+def _what_happened(failure: Failure) -> str:
+    text = (
+        f"A request for {'' if failure.exact else 'up to '}{size(failure.request)} failed on {failure.device}"
+    )
+    if failure.free is not None:
+        text += f", which had {size(failure.free)} free"
+    if failure.largest_usable:
+        text += f"; the largest cached block that could have served it was {size(failure.largest_usable)}"
+    elif failure.largest_usable == 0:
+        text += "; no cached block was on its stream and in its pool"
+    return text + "."
+
+
+def _blamed_lines(run: Run, failure: Failure, found: Blame) -> tuple[Site, ...]:
+    """The lines that made most of the memory that is to blame. Outside traced steps they are unknown."""
+    state = failure.state
+    if found.leak and found.leak.sites:
+        return found.leak.sites
+    if state is not None and found.cause == "fragmentation":
+        pins = fragmentation(run, failure.process, state).pins
+        return tuple(pin.site for pin in pins[:_MOST_LINES] if pin.site)
+    if state is None or found.cause not in _BLAMED_CATEGORIES:
+        return ()
+    names = _BLAMED_CATEGORIES[found.cause]
+    blocks = state.blocks[state.blocks["state"] == ALLOCATED]
+    # A block with no category may be of any, since a sample does not list every tensor.
+    blocks = blocks[np.isin(blocks["category"], [-1, *map(CATEGORIES.index, names)])]
+    stacks, which = np.unique(blocks["stack"], return_inverse=True)
+    made: Counter[Frame] = Counter()
+    for stack, total in zip(stacks.tolist(), np.bincount(which, blocks["size"]).tolist(), strict=True):
+        if frame := own_frame(run.stack(stack)):
+            made[frame] += total
+    if 2 * made.total() < blocks["size"].sum():
+        return ()
+    top = made.most_common(_MOST_LINES)
+    return sites_of(run, [frame for frame, total in top if total >= _MINOR_LINE * top[0][1]])

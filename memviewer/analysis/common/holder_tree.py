@@ -1,0 +1,93 @@
+"""The holders of one deep sample as a tree, with their change since another."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from memviewer.store.core.run import Run
+
+
+@dataclass(eq=False)
+class HolderNode:
+    """What is unknown is None."""
+
+    path: str
+    name: str
+    row: Any
+    """Its row of `holders`: in the earlier sample, when it is `gone`."""
+    retained: int
+    growth: int | None = None
+    items: int | None = None
+    items_growth: int | None = None
+    age: int | None = None
+    """Steps for which its oldest content has existed."""
+    gone: bool = False
+    children: list[HolderNode] = field(default_factory=list)
+
+
+def holder_tree(run: Run, process: int, sample: int, baseline: int | None = None) -> list[HolderNode]:
+    """The roots, largest first at every level. Growth is counted from the sample `baseline`."""
+    facts = {int(row["sample"]): row for row in run.table("samples", process)}
+    roots: list[HolderNode] = []
+    by_path: dict[str, HolderNode] = {}
+    for row, path, parent in _rows(run, process, sample):
+        holder = HolderNode(path, run.text(row["name"]) or path, row, max(int(row["retained_bytes"]), 0))
+        holder.items = int(row["items"]) if row["items"] >= 0 else None
+        if row["oldest_step"] >= 0:
+            holder.age = max(int(facts[sample]["step"] - row["oldest_step"]), 0)
+        (by_path[parent].children if parent in by_path else roots).append(holder)
+        by_path[path] = holder
+    if baseline is not None and baseline != sample:
+        # A search that met its deadline says nothing of the paths that it lacks.
+        if facts[baseline]["complete"] != 0:
+            for holder in by_path.values():
+                holder.growth, holder.items_growth = holder.retained, holder.items
+        for row, path, parent in _rows(run, process, baseline):
+            if path not in by_path:
+                if facts[sample]["complete"] == 0:
+                    continue
+                by_path[path] = HolderNode(path, run.text(row["name"]) or path, row, 0, gone=True)
+                (by_path[parent].children if parent in by_path else roots).append(by_path[path])
+            holder = by_path[path]
+            holder.growth = holder.retained - max(int(row["retained_bytes"]), 0)
+            known = holder.items is not None and row["items"] >= 0
+            holder.items_growth = (holder.items or 0) - int(row["items"]) if known else None
+    for siblings in [roots, *(holder.children for holder in by_path.values())]:
+        siblings.sort(key=lambda holder: -holder.retained)
+    return roots
+
+
+def walk(holders: Iterable[HolderNode]) -> Iterator[HolderNode]:
+    """Parents first."""
+    waiting = list(holders)[::-1]
+    while waiting:
+        yield (holder := waiting.pop())
+        waiting.extend(reversed(holder.children))
+
+
+def lies_under(path: str | None, *outer: str) -> bool:
+    """Whether a path is one of the others or goes on from it. `losses_of_today` is not under `losses`."""
+    return any(path and path.startswith(one) and path[len(one) :][:1] in " .[(" for one in outer)
+
+
+def variable_name(path: str) -> str:
+    """The path as it is written in code: `agent.saved_actions`."""
+    path = re.sub(r"^(global|.*\(\) local) ", "", path)
+    return re.sub(r"(\._\w+)?\.<(?!cache>).*", "", path)  # the rest has no name in code
+
+
+def find(roots: Iterable[HolderNode], path: str) -> HolderNode | None:
+    """The holder with that path, or else the deepest one on the way to it."""
+    on_the_way = [holder for holder in walk(roots) if lies_under(path, holder.path)]
+    return max(on_the_way, key=lambda holder: len(holder.path), default=None)
+
+
+def _rows(run: Run, process: int, sample: int) -> Iterator[tuple[Any, str, str | None]]:
+    paths: dict[int, str] = {}
+    for row in run.sample_rows("holders", process, sample):
+        parent = paths.get(int(row["parent"]))
+        paths[int(row["holder"])] = path = run.text(row["path"])
+        yield row, path, parent

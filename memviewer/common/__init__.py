@@ -1,0 +1,1 @@
+"""Errors, units, colours and safe text, for every other folder."""

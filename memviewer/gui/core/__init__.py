@@ -1,0 +1,1 @@
+"""What all views depend on: the open runs, background jobs and the theme."""

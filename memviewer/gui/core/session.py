@@ -1,0 +1,192 @@
+"""The open runs, and what must happen off the UI thread as the user moves among them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from PySide6.QtCore import QObject, QTimer, Signal
+
+from memviewer.analysis.common.finding import Finding
+from memviewer.analysis.diagnosis import diagnose
+from memviewer.gui.core.jobs import Jobs
+from memviewer.gui.model.evidence import evidence_for, resting_place
+from memviewer.gui.model.lanes import find_peak
+from memviewer.gui.model.opening import Request
+from memviewer.gui.model.state import View, ViewState
+from memviewer.gui.model.subject import Subject
+from memviewer.store.core.run import Run
+
+POLL_MS = 150
+_ANALYSIS_PAUSE = 2.0
+_ANALYSIS_SHARE = 0.2
+"""Of the time while a run is live, at most this much goes to analysing it."""
+
+Changes = Callable[[View], Mapping[str, Any]]
+
+
+class OpenRuns(QObject):
+    """For the UI thread."""
+
+    noticed = Signal(str)
+    """Something to tell the user in passing."""
+
+    def __init__(self, subjects: Sequence[Subject], request: Request, dark: bool, parent: QObject) -> None:
+        super().__init__(parent)
+        self.request = request
+        self.runs = [subject.run for subject in subjects]
+        self.jobs = Jobs(self)
+        self.state = ViewState.starting(subjects[0], tuple(subjects[1:]), dark)
+        self.analysis_error = ""
+        self._findings: dict[Run, tuple[Finding, ...]] = {}
+        self._stale = False
+        self._next_analysis = 0.0
+        self._panel = request.view or ("compare" if request.compare else None)
+        self.state.change(**resting_place(self.state.view) if not self.state.view.following else {})
+        self.state.change(panel=self._panel or self.state.view.panel)
+        self._poll = QTimer(self, interval=POLL_MS)
+        self._poll.timeout.connect(self._refresh)
+        self.state.listen(self._watch)
+
+    def close(self) -> None:
+        self._poll.stop()
+        self.state.close()
+        self.jobs.cancel_all()
+        for run in self.runs:
+            run.close()
+        self.jobs.join()
+
+    def notice(self, text: str) -> None:
+        self.noticed.emit(text)
+
+    def go(self, changes: Mapping[str, Any]) -> None:
+        """Like `ViewState.go`, but `process` and `device` may be among the changes."""
+        rest = {name: value for name, value in changes.items() if name not in ("process", "device")}
+        self.choose(process=changes.get("process"), device=changes.get("device"), then=lambda view: rest)
+
+    def reveal(self, finding: Finding) -> None:
+        self.choose(
+            process=finding.process, device=finding.device, then=lambda view: evidence_for(finding, view)
+        )
+
+    def choose(
+        self,
+        run: Run | None = None,
+        process: int | None = None,
+        device: str | None = None,
+        then: Changes | None = None,
+        by_user: bool = True,
+    ) -> None:
+        """Look at another run, process or device. `then` gives more changes, for the view that results."""
+        now = self.state.view.subject
+        run = run or now.run
+        if run is now.run and process is None:
+            process = now.index
+        wanted = (run, process, device or now.device)
+
+        def switch(subject: Subject | None) -> None:
+            view = self.state.view
+            changes: dict[str, Any] = {}
+            if subject is not None:
+                everyone = {one.run: one for one in (view.subject, *view.others)}
+                others = tuple(everyone[other] for other in self.runs if other is not subject.run)
+                changes = self.state.switched_to(subject, others)
+                changes.update(findings=self._findings.get(subject.run), pick=None, holder=None)
+                if not view.following and changes["cursor"] == subject.extent(changes["axis"])[1]:
+                    changes.update(resting_place(replace(view, **changes)), panel=view.panel)
+            if then is not None:
+                changes.update(then(replace(view, **changes)))
+            if by_user:
+                self.state.go(**changes)
+            elif not self.state.touched:
+                self.state.change(**changes)
+            if self.state.view.findings is None and subject is not None:
+                self.analyse()
+
+        self.jobs.cancel("subject")
+        if wanted == now.key:
+            switch(None)
+        else:
+            self.jobs.submit("subject", lambda: Subject(*wanted), switch, self.notice)
+
+    def go_to_peak(self) -> None:
+        view = self.state.view
+
+        def arrive(x: float | None) -> None:
+            if x is None:
+                self.notice("This run has no memory readings")
+            elif self.state.view.axis == view.axis:
+                self.state.move_cursor(x)
+
+        self.jobs.submit("peak", lambda: find_peak(view), arrive, self.notice)
+
+    def analyse(self) -> None:
+        run, began = self.state.view.subject.run, time.monotonic()
+        self._stale = False
+
+        def ended(findings: Sequence[Finding], error: str = "") -> None:
+            now = time.monotonic()
+            self._next_analysis = began + max(_ANALYSIS_PAUSE, (now - began) / _ANALYSIS_SHARE)
+            self.analysis_error = error
+            self._take_findings(run, tuple(findings))
+
+        self.jobs.submit("analysis", lambda: diagnose(run), ended, lambda error: ended((), error))
+
+    def _take_findings(self, run: Run, findings: tuple[Finding, ...]) -> None:
+        self._findings[run] = findings
+        view = self.state.view
+        if run is not view.subject.run:
+            return
+        pick = view.pick
+        if isinstance(pick, Finding):
+            likeness = (pick.kind, pick.process, pick.holder)
+            pick = next((f for f in findings if (f.kind, f.process, f.holder) == likeness), None)
+        self.state.change(findings=findings, pick=pick)
+        if findings and not (self.state.touched or self.request.compare) and pick != findings[0]:
+            self._open_on(findings[0])
+
+    def _open_on(self, finding: Finding) -> None:
+        def changes(view: View) -> Mapping[str, Any]:
+            wanted = evidence_for(finding, view)
+            if view.following:
+                wanted = {name: wanted[name] for name in ("pick", "holder", "panel")}
+            return {**wanted, "panel": self._panel or wanted["panel"]}
+
+        self.choose(process=finding.process, device=finding.device, then=changes, by_user=False)
+
+    def _watch(self, view: View) -> None:
+        if self.request.follow and not self._poll.isActive() and _any_live(view):
+            self._poll.start()
+
+    def _refresh(self) -> None:
+        view = self.state.view
+        if not _any_live(view):
+            self._poll.stop()
+            self.state.change(following=False)
+            self.analyse()
+            return
+        if self._stale and not self.jobs.busy("analysis") and time.monotonic() >= self._next_analysis:
+            self.analyse()
+        if not self.jobs.busy("refresh"):
+            # A run that has just begun has yet to show its ranks and devices.
+            keep = self.state.touched or view.pick is not None
+            old = [view.subject, *view.others]
+            self.jobs.submit(
+                "refresh", lambda: [one.refreshed(keep) for one in old], partial(self._grow, old), self.notice
+            )
+
+    def _grow(self, old: list[Subject], new: list[Subject]) -> None:
+        if new == old or self.state.view.subject is not old[0]:
+            return
+        self.state.grown(new[0], tuple(new[1:]))
+        self._stale = True
+        self._findings = {run: found for run, found in self._findings.items() if run is new[0].run}
+        if len(new[0].samples) != len(old[0].samples) and not self.jobs.busy("analysis"):
+            self.analyse()
+
+
+def _any_live(view: View) -> bool:
+    return any(one.live for one in (view.subject, *view.others))

@@ -1,0 +1,92 @@
+"""The light and dark looks."""
+
+from __future__ import annotations
+
+import re
+
+from PySide6.QtCore import Qt
+from PySide6.QtGui import QColor, QFont, QFontDatabase, QGuiApplication, QPalette
+from PySide6.QtWidgets import QApplication, QWidget
+
+from memviewer.common.palette import colour
+
+_ROLES = {
+    "Window": "window",
+    "WindowText": "text",
+    "Base": "base",
+    "AlternateBase": "raised",
+    "Text": "text",
+    "Button": "raised",
+    "ButtonText": "text",
+    "Highlight": "selected",
+    "HighlightedText": "text",
+    "Link": "accent",
+    "PlaceholderText": "muted",
+    "ToolTipBase": "raised",
+    "ToolTipText": "text",
+    "Mid": "border",
+}
+
+_STYLE = """
+QToolTip { color: $text; background: $raised; border: 1px solid $border; padding: 4px; }
+QMenuBar { background: $window; }
+QMenuBar::item:selected, QMenu::item:selected { background: $selected; }
+QSplitter::handle { background: $border; }
+QTreeView, QListView, QTextBrowser, QScrollArea, QGraphicsView { border: none; background: $base; }
+QHeaderView::section { background: $base; color: $muted; border: none; border-bottom: 1px solid $border;
+    padding: 3px 6px; }
+QTabBar::tab { padding: 6px 10px; color: $muted; border: none; border-bottom: 2px solid transparent; }
+QTabBar::tab:hover, QTabBar::tab:selected { color: $text; }
+QTabBar::tab:selected { border-bottom-color: $accent; }
+QTabBar::tab:selected:focus { background: $selected; }
+QPushButton, QLineEdit { border: 1px solid $border; border-radius: 4px; padding: 3px 8px; }
+QPushButton { background: $raised; }
+QPushButton:hover, QPushButton:focus, QLineEdit:focus { border-color: $accent; }
+QPushButton:checked { background: $selected; }
+QPushButton:disabled { color: $muted; }
+QPushButton#primary { background: $accent; color: $base; border-color: $accent; padding: 7px 18px; }
+QPushButton#large { padding: 7px 18px; }
+QProgressBar { border: none; border-radius: 3px; background: $border; max-height: 6px; }
+QProgressBar::chunk { border-radius: 3px; background: $accent; }
+QScrollBar { background: transparent; }
+QScrollBar:vertical { width: 10px; }
+QScrollBar:horizontal { height: 10px; }
+QScrollBar::handle { background: $cached; border-radius: 3px; margin: 2px;
+    min-height: 24px; min-width: 24px; }
+QScrollBar::add-line, QScrollBar::sub-line { width: 0; height: 0; }
+QScrollBar::add-page, QScrollBar::sub-page { background: none; }
+QLabel#muted { color: $muted; }
+QLabel#empty { color: $muted; background: $base; padding: 12px 48px; }
+QLabel#verdict { background: $base; padding: 10px; }
+QLabel#strong { font-weight: 600; }
+QLabel#notice { background: $text; color: $base; border-radius: 6px; padding: 8px 14px; }
+QLabel#footnote { color: $muted; background: $base; padding: 6px 8px; }
+QLabel#error { color: $leak; }
+QLabel#banner { background: $marked; padding: 4px 10px; }
+QWidget#bar { border-bottom: 1px solid $border; }
+"""
+
+
+def system_is_dark() -> bool:
+    return QGuiApplication.styleHints().colorScheme() == Qt.ColorScheme.Dark
+
+
+def apply(window: QWidget, dark: bool) -> None:
+    palette = QPalette(QColor(colour("raised", dark)), QColor(colour("window", dark)))
+    for role, name in _ROLES.items():
+        palette.setColor(getattr(QPalette.ColorRole, role), QColor(colour(name, dark)))
+    QApplication.setPalette(palette)
+    window.setStyleSheet(re.sub(r"\$(\w+)", lambda match: colour(match[1], dark), _STYLE))
+
+
+def paint(name: str, dark: bool, alpha: int = 255) -> QColor:
+    result = QColor(colour(name, dark))
+    result.setAlpha(alpha)
+    return result
+
+
+def font(scale: float = 1.0, *, bold: bool = False, fixed: bool = False) -> QFont:
+    result = QFontDatabase.systemFont(QFontDatabase.SystemFont.FixedFont) if fixed else QApplication.font()
+    result.setPointSizeF(max(QApplication.font().pointSizeF(), 8) * scale)
+    result.setBold(bold)
+    return result

@@ -1,0 +1,1 @@
+"""`Run`, and the tables behind it."""

@@ -1,0 +1,229 @@
+"""A recording or a snapshot, as everything above the store sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from memviewer.common.errors import MemviewerError
+from memviewer.store.core.index import BlockIndex
+from memviewer.store.core.restarts import Restarts
+from memviewer.store.core.series import Axis, Mask, RowRange, Series, Zoom
+from memviewer.store.core.tables import Rows, Tables
+from recorder.format import TABLES, Frame, Stack
+from recorder.format.masking import masked
+
+__all__ = ["Axis", "Process", "Run", "Series"]
+
+_T = TypeVar("_T")
+_KEPT_TEXTS = 100_000
+_KEPT_WINDOWS = 8
+_DEEPEST_STACK = 10_000
+
+
+@dataclass(frozen=True)
+class Process:
+    index: int
+    """Its number in the `process` column."""
+    pid: int | None
+    parent_pid: int | None
+    role: str
+    start: str
+    name: str
+    rank: int | None
+    began: float
+    steps: int
+    step_source: str | None
+    ended: str
+    """`exit`, `exception`, `oom`, `killed`, `running` or `unknown`."""
+
+
+class Run:
+    """Any thread may call."""
+
+    def __init__(self, tables: Tables, name: str, kind: str = "recording") -> None:
+        self.tables = tables
+        self.name = name
+        self.kind = kind
+        """`recording` or `snapshot`."""
+        self.warnings: list[str] = []
+        self.paths: list[str] = []
+        """Its files on this machine."""
+        self.identity = ""
+        """The same whenever this recording is opened, also after it has grown or moved."""
+        self._indexes: dict[tuple[str, ...], BlockIndex] = {}
+        self._texts: dict[int, str] = {}
+        self._derived: dict[Hashable, tuple[Hashable, Any]] = {}
+        self._windows: dict[Hashable, RowRange] = {}
+
+    @property
+    def live(self) -> bool:
+        return self.tables.live
+
+    def refresh(self) -> bool:
+        """Take in new rows, and say whether there were any."""
+        return self.tables.refresh()
+
+    def close(self) -> None:
+        self.tables.close()
+
+    def __enter__(self) -> Run:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def table(self, name: str, process: int | None = None) -> Rows:
+        """All rows. For a table that grows with each step, prefer `series`."""
+        rows = self.tables.read(name) if process is None else self._index(name, "process").rows(process)
+        return self._restarts().applied(rows)
+
+    def rows(self, name: str, start: int, stop: int) -> Rows:
+        """A slice of `table(name)`, for a pass over one that may not fit in memory."""
+        return self._restarts().applied(self.tables.read(name, start, stop))
+
+    def sample_rows(self, name: str, process: int, sample: int) -> Rows:
+        return self._restarts().applied(self._index(name, "process", "sample").rows(process, sample))
+
+    def text(self, number: Any) -> str:
+        if (text := self._texts.get(number := int(number))) is None:
+            ends = self.tables.read("texts", max(number - 1, 0), number + 1)["end"].tolist() or [0]
+            if number and (len(ends) != 2 or not 0 <= ends[0] <= ends[1] <= self.tables.length("text_bytes")):
+                raise MemviewerError(f"{self.name} is damaged: it refers to a text that it does not have")
+            if len(self._texts) > _KEPT_TEXTS:
+                self._texts = {}
+            data = self.tables.read("text_bytes", ends[0], ends[-1]).tobytes()
+            # Older recordings hold credentials as they were.
+            text = self._texts[number] = masked(data.decode("utf-8", "replace"))
+        return text
+
+    def stack(self, number: Any) -> Stack:
+        frames: list[Frame] = []
+        while (number := int(number)) and len(frames) < _DEEPEST_STACK:
+            rows = self.tables.read("stacks", number, number + 1).tolist()
+            if not rows or rows[0][0] >= number:
+                raise MemviewerError(f"{self.name} is damaged: it refers to a stack that it does not have")
+            number, file, line, function, user = rows[0]
+            frames.append(Frame(self.text(file), line, self.text(function), bool(user)))
+        return tuple(frames)
+
+    def source(self, file: str) -> dict[int, str]:
+        """The recorded lines of a source file, by number."""
+        rows = self.tables.read("sources")
+        numbers = [number for number in np.unique(rows["file"]) if self.text(number) == file]
+        return {line: self.text(text) for _, line, text in rows[np.isin(rows["file"], numbers)].tolist()}
+
+    def info(self, process: int = -1) -> dict[str, str]:
+        """Facts about a process, or about the run."""
+        return {self.text(key): self.text(value) for _, key, value in self.table("info", process).tolist()}
+
+    def processes(self) -> list[Process]:
+        return list(self._kept(self._processes, "processes", "endings", "steps", "step_sources"))
+
+    def keys(self, table: str, process: int) -> list[str]:
+        """The devices or names that tell apart the series of a process in a table."""
+        return sorted(self._keys(table).get(process, ()))
+
+    def series(
+        self,
+        table: str,
+        column: str,
+        process: int,
+        key: str | None = None,
+        *,
+        between: tuple[float, float] | None = None,
+        axis: Axis = "step",
+        points: int | None = None,
+    ) -> Series:
+        """A column over time, merged down to about `points` so that the extremes survive.
+
+        `key` is the device or name, in tables that have one. `between` is a range on `axis`.
+        """
+        numbers = [] if key is None else self._keys(table).get(process, {}).get(key, [])
+
+        def select(rows: Rows) -> Mask:
+            ours: Mask = rows["process"] == process
+            return ours if key is None else ours & np.isin(rows[TABLES[table].names[1]], numbers)
+
+        # The lanes of a plot ask for several columns of the same rows.
+        lengths = self.tables.length(table), self._restarts().count
+        request = (table, process, key, between and tuple(between), axis, points, lengths)
+        if (window := self._windows.get(request)) is None:
+            window = RowRange(self._zoom(table), select, axis, between, points)
+            if points is not None:
+                self._windows = dict([*self._windows.items(), (request, window)][-_KEPT_WINDOWS:])
+        return window.series(column)
+
+    def _kept(self, derive: Callable[[], _T], *tables: str) -> _T:
+        """What `derive` gives, computed again only when one of the tables has grown."""
+        name, state = (derive.__name__, tables), (self.live, *map(self.tables.length, tables))
+        if (kept := self._derived.get(name)) is None or kept[0] != state:
+            kept = self._derived[name] = state, derive()
+        result: _T = kept[1]
+        return result
+
+    def _index(self, table: str, *columns: str) -> BlockIndex:
+        return self._indexes.setdefault((table, *columns), BlockIndex(self.tables, table, columns))
+
+    def _restarts(self) -> Restarts:
+        return self._kept(lambda: Restarts(self.tables.read("step_sources")), "step_sources")
+
+    def _zoom(self, table: str) -> Zoom:
+        return Zoom(self.tables, table, self._restarts())
+
+    def _keys(self, table: str) -> dict[int, dict[str, list[int]]]:
+        """By process and key: the numbers that the key's text has."""
+
+        def keys() -> dict[int, dict[str, list[int]]]:
+            names = TABLES[table].names[:2]
+            if TABLES[table].series_key:
+                cover = self._zoom(table).cover(_all)
+                processes, numbers = (cover.column(name, "") for name in names)
+            else:
+                processes, numbers = (self.tables.read(table)[name] for name in names)
+            found: dict[int, dict[str, list[int]]] = {}
+            for both in np.unique(processes.astype("i8") << 32 | numbers).tolist():
+                number = both & 0xFFFFFFFF
+                found.setdefault(both >> 32, {}).setdefault(self.text(number), []).append(number)
+            return found
+
+        return self._kept(keys, table)
+
+    def _processes(self) -> list[Process]:
+        cover = self._zoom("steps").cover(_all)
+        numbers, counts = cover.column("process", ""), cover.column("step", "high")
+        order = np.lexsort((counts, numbers))
+        lasts = order[np.diff(numbers[order], append=np.nan) != 0]
+        steps = dict(zip(numbers[lasts].tolist(), counts[lasts].tolist(), strict=True))
+        sources = dict(self.tables.read("step_sources")[["process", "source"]].tolist())
+        endings: dict[int, str] = {}
+        for index, how in self.tables.read("endings")[["process", "how"]].tolist():
+            if endings.get(index, "unknown") == "unknown":
+                endings[index] = self.text(how)
+        columns = ["process", "pid", "parent_pid", "role", "start", "name", "rank", "time"]
+        latest = {row[0]: row for row in self.tables.read("processes")[columns].tolist()}
+        return [
+            Process(
+                index=index,
+                pid=pid if pid >= 0 else None,
+                parent_pid=parent_pid if parent_pid >= 0 else None,
+                role=self.text(role),
+                start=self.text(start),
+                name=self.text(name),
+                rank=rank if rank >= 0 else None,
+                began=began,
+                steps=max(steps.get(index, 0), 0),
+                step_source=self.text(sources[index]) if index in sources else None,
+                ended=endings.get(index) or ("running" if self.live else "unknown"),
+            )
+            for index, pid, parent_pid, role, start, name, rank, began in map(
+                latest.__getitem__, sorted(latest)
+            )
+        ]
+
+
+def _all(rows: Rows) -> Mask:
+    return np.ones(len(rows), bool)

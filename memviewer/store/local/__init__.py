@@ -1,0 +1,1 @@
+"""Recordings and snapshots in files on this machine."""

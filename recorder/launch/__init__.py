@@ -1,0 +1,1 @@
+"""Start the writer process, and pass options and requests to recorded processes. Standard library only."""

@@ -1,0 +1,1 @@
+"""The means to run inside another program without disturbing it."""

@@ -1,0 +1,199 @@
+"""A recording whose writer has died: what it committed, and after that what the journals hold."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+
+from ..format.masking import masked
+from ..format.storage import LOST_ROWS
+from ..journal import spool as spools
+from ..system.lifetimes import is_running
+from .file_names import is_recording, publish
+from .journal_reader import JournalReader, Member
+from .repack import repack
+from .rows import Batch, Readable, Rows, dtype, joined, unknown_rows
+from .safe_hdf5 import BadFile
+from .table_reader import StoredFile
+from .zooming import Zoomer
+
+_TOGETHER_SECONDS = 5.0
+
+
+class Remains:
+    """What a writer committed, and rows that are added to that in memory."""
+
+    def __init__(self, stored: StoredFile | None) -> None:
+        self._stored = stored
+        self._added: dict[str, list[Rows]] = {}
+
+    def add(self, new: dict[str, Rows]) -> None:
+        for name, rows in new.items():
+            self._added.setdefault(name, []).append(rows)
+
+    def length(self, name: str) -> int:
+        return (self._stored.length(name) if self._stored else 0) + sum(map(len, self._added.get(name, ())))
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> Rows:
+        start, stop, _ = slice(start, stop).indices(self.length(name))
+        parts, before = [unknown_rows(name, 0)], 0
+        if self._stored:
+            parts, before = [self._stored.read(name, start, stop)], self._stored.length(name)
+        if stop > before:
+            self._added[name] = [joined(name, self._added[name])]
+            parts.append(self._added[name][0][max(start - before, 0) : stop - before])
+        return joined(name, parts)
+
+
+def without_journals(stored: StoredFile) -> Remains:
+    """An unfinished file on its own. Nothing says how long the program went on after it."""
+    remains, batch = Remains(stored), Batch(stored)
+    reason = "the file was not finished and its journals are not with it, so its end is missing"
+    batch.add("gaps", [{"process": -1, "probe": LOST_ROWS, "reason": reason}])
+    remains.add(batch.take())
+    return remains
+
+
+class Replay(Remains):
+    def __init__(self, stored: StoredFile | None, spool: str) -> None:
+        """`stored` is None when the writer died before it had made the file."""
+        super().__init__(stored)
+        self._spool = spool
+        self._intake, self._zoomer = JournalReader(spool, stored), Zoomer(stored)
+        self.live = True
+        """Whether the program is still running."""
+        self._writer_seen = stored.commit.nanoseconds / 1e9 if stored and stored.commit else 0.0
+        with suppress(OSError):
+            self._writer_seen = self._writer_seen or os.stat(os.path.join(spool, spools.WRITER_LOCK)).st_mtime
+        self.refresh()
+
+    def refresh(self) -> bool:
+        if not self.live:
+            return False
+        intake, clients = self._intake, spools.clients(self._spool)
+        self._drain()
+        stopped = [member for member in intake.present.values() if not _runs(member)]
+        self._drain()
+        for order in intake.read_orders(clients):
+            with suppress(LookupError, TypeError, AttributeError):
+                intake.obey(order)
+        for member in stopped:
+            self._bury(member)
+        self.live = intake.goes_on(clients)
+        self.add(new := self._zoomer.extended(intake.batch.take()))
+        return bool(new) or not self.live
+
+    def _drain(self) -> None:
+        with suppress(OSError):
+            while self._intake.read_journals():
+                pass
+
+    def _bury(self, member: Member) -> None:
+        self._intake.dismiss(member)
+        if member.tail and not member.said_ending:
+            last = member.tail.modified
+            if member.replaced:
+                self._intake.end_by_exec(member, time=last)
+            elif (
+                last < self._writer_seen + _TOGETHER_SECONDS and member.number not in self._intake.incomplete
+            ):
+                self._intake.end(
+                    member, None, time=last, how="killed", detail="together with the writer process"
+                )
+            else:
+                self._intake.end(member, None, time=last)
+
+
+def _runs(member: Member) -> bool:
+    return member.tail is not None and not member.replaced and is_running(member.pid, member.born)
+
+
+def journals_of(output: str, stored: StoredFile | None) -> str | None:
+    """The spool of a recording that is not finished, if we can read it."""
+    owner = spools.read_owner(output)
+    if owner is None or (stored and stored.recording != owner.recording):
+        return None
+    spool = spools.spool_of(output, owner)
+    return spool if os.access(spool, os.R_OK | os.X_OK) else None
+
+
+def is_unfinished(output: str) -> bool:
+    """Whether the name stands for a recording that is in its claim, whatever file has the name meanwhile."""
+    owner = spools.read_owner(output)
+    return owner is not None and (is_recording(output, owner.recording) or not is_recording(output))
+
+
+def open_stored(output: str) -> StoredFile | None:
+    """The file that has the most of a recording. None when its writer died before it had made one."""
+    if is_unfinished(output):
+        try:
+            return StoredFile(spools.live_of(output))
+        except (OSError, BadFile):
+            if os.path.exists(spools.live_of(output)):
+                raise
+        if not is_recording(output) and journals_of(output, None):
+            return None
+    return StoredFile(output)
+
+
+def recover(output: str, progress: Callable[[float], None] = lambda fraction: None) -> str | None:
+    """Make a recording whose writer died a finished file, and return its name. None when it was one."""
+    owner, stored, finished = spools.read_owner(output), open_stored(output), None
+    try:
+        recording = stored.recording if stored else owner.recording if owner else ""
+        if spools.is_being_written(output, recording):
+            raise BadFile("is still being recorded")
+        spool = journals_of(output, stored)
+        folder = spools.claim_of(output) if spool else os.path.dirname(output)
+        draft = os.path.join(folder, f".recovered-{os.urandom(8).hex()}")
+        if unfinished := stored is None or stored.commit is not None:
+            repack(_Masked(_remains(stored, spool)), draft, recording, progress)
+    finally:
+        if stored:
+            stored.close()
+    if unfinished and is_recording(output, recording):
+        os.replace(draft, finished := output)
+    elif unfinished:
+        finished = publish(draft, output)
+    if owner and spool:
+        spools.remove(output, owner)
+    return finished
+
+
+class _Masked:
+    """Tables with the credentials masked that an older version stored. Texts keep their numbers."""
+
+    def __init__(self, tables: Readable) -> None:
+        self._tables = tables
+        data, ends = tables.read("text_bytes").tobytes(), [0, *tables.read("texts")["end"].tolist()]
+        texts = [masked(data[a:b].decode("utf-8", "replace")).encode() for a, b in itertools.pairwise(ends)]
+        self._own = {
+            "text_bytes": np.frombuffer(b"".join(texts), dtype("text_bytes")),
+            "texts": np.cumsum([len(text) for text in texts], dtype="<i8").view(dtype("texts")),
+        }
+
+    def length(self, name: str) -> int:
+        return len(self._own[name]) if name in self._own else self._tables.length(name)
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> Rows:
+        return self._own[name][start:stop] if name in self._own else self._tables.read(name, start, stop)
+
+
+def _remains(stored: StoredFile | None, spool: str | None) -> Readable:
+    if stored:
+        stored.refresh()
+        stored.verify(math.inf)
+        if stored.commit and stored.commit.last:
+            return stored
+        if not spool:
+            return without_journals(stored)
+    if not spool:
+        raise BadFile("has neither rows nor journals on this machine")
+    if (replay := Replay(stored, spool)).live:
+        raise BadFile("is still being recorded")
+    return replay

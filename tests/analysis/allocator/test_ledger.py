@@ -1,0 +1,64 @@
+"""The allocator's counters beside NVML's readings, which are taken at other moments."""
+
+import numpy as np
+import pytest
+
+from memviewer.analysis import allocator
+from memviewer.analysis.allocator.ledger import ledger_series
+from memviewer.store.core.memory import MemoryTables
+from memviewer.store.core.run import Run
+from tests.support.gpu import MIB
+
+TOTAL = 16_000
+
+
+def run_of(outside, reserved=lambda step: 1000, mid_step=0, start_up=(), told=True, steps=60):
+    """Sizes are MiB. A step takes a second, NVML is read in its middle, and `start_up` is read before any."""
+    tables, key = MemoryTables(), {"process": 0, "device": "cuda:0"}
+    tables.add("processes", [{"process": 0, "role": "main"}])
+    tables.add("devices", [{**key, "capacity_bytes": TOTAL * MIB}])
+    moments = [(0, size) for size in start_up] + [(step, outside(step)) for step in range(1, steps)]
+    for time, (step, size) in enumerate(moments):
+        held, peak = reserved(step), reserved(step) + mid_step
+        counters = {
+            "allocated_bytes": 500 * MIB,
+            "reserved_bytes": held * MIB,
+            "peak_reserved_bytes": peak * MIB,
+        }
+        tables.add("device_steps", [{**key, "step": step, "time": time, **counters}])
+        own = (reserved(step + 1) + mid_step + size) * MIB
+        seen = {
+            "total_bytes": TOTAL * MIB,
+            "free_bytes": (TOTAL - 300) * MIB - own,
+            "process_bytes": own if told else None,
+        }
+        tables.add("gpu_watch", [{**key, "step": step, "time": time + 0.5, **seen}])
+    return Run(tables, "run")
+
+
+HEALTHY = {
+    "a context that stays the same": {"outside": lambda step: 500},
+    "a cache that grows": {"outside": lambda step: 500, "reserved": lambda step: 1000 + 100 * step},
+    "empty_cache() in every step": {"outside": lambda step: 500, "mid_step": 4000},
+    "a slow start-up": {"outside": lambda step: 500, "start_up": range(300, 500, 2), "steps": 12},
+    "a library that is loaded late": {"outside": lambda step: 500 + 900 * (step > 30)},
+    "warm-up that ends": {"outside": lambda step: 500 + 30 * min(step, 25)},
+}
+
+
+@pytest.mark.parametrize("kind", HEALTHY)
+def test_no_growth_is_seen_outside_the_allocator_in(kind):
+    run = run_of(**HEALTHY[kind])
+    series = ledger_series(run, 0, "cuda:0")
+    assert not [finding for finding in allocator.findings(run, []) if finding.kind == "native"]
+    assert (np.nansum(list(series.parts.values()), axis=0) == TOTAL * MIB).all()
+    assert series.parts["outside"][-1] == HEALTHY[kind]["outside"](58) * MIB
+
+
+@pytest.mark.parametrize(("told", "severity"), [(True, "leak"), (False, "warning")])
+def test_growth_is_a_leak_only_where_nvml_says_whose_it_is(told, severity):
+    run = run_of(lambda step: 500 + 8 * step, told=told)
+    (finding,) = (finding for finding in allocator.findings(run, []) if finding.kind == "native")
+    assert (finding.severity, finding.bytes_per_step, finding.since_step) == (severity, 8 * MIB, 1)
+    parts = allocator.devices(run)[0].ledger.parts
+    assert (parts["outside"] is None, parts["unsplit"] is None) == (not told, told)
