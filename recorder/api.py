@@ -112,7 +112,7 @@ def export_snapshot(path: str | os.PathLike[str] = "snapshot.h5", label: str = "
     from .capture import Capture
     from .launch.options import Options
     from .launch.writer_process import start_writer
-    from .probes import PROBES, TORCH_PROBES
+    from .registry import PROBES, TORCH_PROBES
 
     writer = start_writer(os.fspath(path))
     try:

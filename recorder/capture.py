@@ -10,7 +10,7 @@ from typing import Any
 from .format import TABLES, Stack
 from .journal import Journal
 from .launch.options import Options
-from .probes.base import Loop, P, Probe, Row, Sample
+from .probes.base import P, Probe, Row, Sample
 from .probes.schedule import Schedule
 from .probes.sources import SourceLines
 from .runtime.collection import uncounted
@@ -18,6 +18,7 @@ from .runtime.interruptions import ignoring, release_frames, reraise_if_interrup
 from .runtime.isolation import profiles_calls, profiles_operators, undisturbed, unnoticed
 from .runtime.turns import Turn
 from .runtime.unpatched import os, time
+from .steps.loop import Loop
 from .system import identity
 from .system.memory import heap_in_use
 

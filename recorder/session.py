@@ -12,8 +12,8 @@ from typing import Any
 from .capture import LAST_CHANCE, Capture
 from .launch import environment
 from .launch.options import Options
-from .probes import PROBES, TORCH_PROBES
 from .probes.base import Row
+from .registry import PROBES, TORCH_PROBES
 from .runtime.frames import OWN_FOLDER, is_user_file
 from .runtime.imports import ImportWatcher
 from .runtime.interruptions import ignoring, postponing_signals, refuse_signals, reraise_if_interruption

@@ -23,7 +23,7 @@ def enter():
         scope = {"__file__": loader}
         with open(loader, "rb") as file:
             exec(compile(file.read(), loader, "exec"), scope)
-        scope["load"]("injected").stay(spool, viewer, born)
+        scope["load"]("boot.injected").stay(spool, viewer, born)
     except BaseException as error:
         try:
             with open(answer + ".new", "wb") as file:

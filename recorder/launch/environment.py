@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Mapping
 
 from .options import VARIABLE, Options
 
-_SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot", "site")
-# Plumbing that holds none of the program's memory, and may outlive it.
-_HELPERS = ("multiprocessing.resource_tracker", "loky.backend.resource_tracker", "compile_worker")
+_SITE = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "boot", "site")
 
 
 def child_environment(options: Options, environment: Mapping[str, str]) -> dict[str, str]:
@@ -41,14 +38,3 @@ def set_environment(environment: Mapping[str, str]) -> None:
             os.environ[key] = environment[key]
         else:
             os.environ.pop(key, None)
-
-
-def start_from_environment() -> None:
-    if VARIABLE not in os.environ:
-        return
-    options = Options.loads(os.environ[VARIABLE])
-    launch = " ".join(sys.orig_argv[:4])
-    if os.path.isdir(options.spool) and not any(helper in launch for helper in _HELPERS):
-        from .. import session
-
-        session.start(options)

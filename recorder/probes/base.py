@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ..format import Stack
 from ..launch.options import Options
-from ..runtime.weak import WeakTable
+from ..steps.loop import Loop
 
 Row = Mapping[str, Any]
 """Columns by name, without `process`. Texts are `str`, stacks are `Stack`, and omitted is unknown."""
@@ -50,21 +50,6 @@ class Sample:
 
     def add(self, table: str, **columns: Any) -> None:
         self.tables.setdefault(table, []).append(columns)
-
-
-class Loop:
-    """What the hooks on the training loop have seen."""
-
-    def __init__(self) -> None:
-        self.optimizers: WeakTable[None] = WeakTable()
-        self.in_backward: set[int] = set()
-        """Threads, by their identifier."""
-        self.stop_backward = True
-        """Whether a backward must first see the recorder, because a sample is due."""
-        self.packs: bool | None = None
-        """Whether hooks on saved tensors, as checkpointing has, were used. Watched only on an older torch."""
-        self.watched = False
-        """Whether the hooks have been there since torch was imported."""
 
 
 class Host(Protocol):

@@ -11,7 +11,7 @@ from types import FrameType
 
 from ..format import Frame, Stack
 
-OWN_FOLDER = os.path.dirname(os.path.abspath(__file__)) + os.sep
+OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 STANDARD_FOLDER = os.path.dirname(os.__file__) + os.sep
 # Installed packages, and the code that torch.compile and torch.fx generate.
 _LIBRARY_MARKS = ("site-packages", "dist-packages", "torchinductor_", "<frozen ", "<eval_with_key>")

@@ -12,13 +12,13 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
-from ..probes.base import Loop
 from ..runtime.classes import module_of
 from ..runtime.imports import ImportWatcher
 from ..runtime.isolation import other_stacks
 from ..runtime.patches import Announced, Patch, frame_evaluation, uncompiled
 from ..runtime.unpatched import get_ident, interpreter, time
 from .counter import StepCounter
+from .loop import Loop
 from .replays import GraphReplays
 
 _HOOK_TRIES = 2000

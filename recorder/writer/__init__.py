@@ -1,1 +1,1 @@
-"""The process that turns journals into one HDF5 file. Inside a trainer, import only `launch`."""
+"""The process that turns journals into one HDF5 file."""

@@ -84,7 +84,9 @@ def test_a_run_without_the_marker_loads_next_to_nothing(tmp_path):
 
         def test_modules():
             ours = {name for name in sys.modules if name.partition(".")[0] in ("memviewer", "recorder")}
-            assert ours == {"memviewer", "memviewer.common.errors", "memviewer.common.version", "memviewer.pytest_plugin"}
+            assert ours == {"memviewer", "memviewer.pytest_plugin"} | {
+                "memviewer.common", "memviewer.common.errors", "memviewer.common.version"
+            }
             assert not {"h5py", "torch", "_memviewer_recorder"} & set(sys.modules)
     """
     python(*PYTEST, write_script(tmp_path, test, "test_plain.py"), cwd=tmp_path)

@@ -92,7 +92,7 @@ def test_the_writer_is_no_child_and_works_beside_a_recorder_py_of_the_users(tmp_
         import importlib, os, sys, types
         sys.modules["private"] = package = types.ModuleType("private")
         package.__path__ = [{str(ROOT / "recorder")!r}]
-        writer = importlib.import_module("private.writer.launch").start_writer("run.h5")
+        writer = importlib.import_module("private.launch.writer_process").start_writer("run.h5")
         assert "h5py" not in sys.modules
         try:
             os.wait()

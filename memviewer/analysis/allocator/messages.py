@@ -1,4 +1,4 @@
-"""Read the sizes in an out-of-memory message. `recorder.format.memory_errors` finds the message and its source."""
+"""Read the sizes in an out-of-memory message. `memory_errors` finds the message and its source."""
 
 from __future__ import annotations
 

@@ -15,7 +15,7 @@ def _start():  # type: () -> None
         path = os.path.join(os.path.dirname(here), "loader.py")
         scope = {"__file__": path}
         exec(SourceFileLoader("loader", path).get_code("loader") or "", scope)
-        scope["load"]("follow").start_from_environment()  # type: ignore[operator]
+        scope["load"]("boot.child").start_from_environment()  # type: ignore[operator]
     except Exception as error:
         sys.stderr.write("memviewer: this process is not recorded: " + repr(error) + "\n")
 

@@ -1,0 +1,19 @@
+"""The probes of a recording, in the order in which they run."""
+
+from .probes.allocations import Allocations
+from .probes.base import Probe
+from .probes.collector import Collections
+from .probes.cpu_allocator import CpuAllocator
+from .probes.cuda import CUDA_PROBES
+from .probes.dispatch import DispatchLines
+from .probes.host import HostMemory
+from .probes.memray_lines import MemrayLines
+from .probes.objects.probe import Objects
+from .probes.requests import SampleRequests
+from .probes.sharing import Sharing
+from .probes.stack_samples import StackSamples
+
+PROBES: tuple[type[Probe], ...] = (HostMemory, SampleRequests, StackSamples, MemrayLines, Objects, Sharing)
+
+TORCH_PROBES: tuple[type[Probe], ...] = (Allocations, Collections, CpuAllocator, DispatchLines, *CUDA_PROBES)
+"""Added once the program has imported torch."""
