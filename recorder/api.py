@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+from .format.timeline import Ending
+
 if TYPE_CHECKING:
     from .launch.writer_process import Writer
     from .session import Session
@@ -121,7 +123,7 @@ def export_snapshot(path: str | os.PathLike[str] = "snapshot.h5", label: str = "
         capture.add_probes(kind for kind in kinds if kind.passive)
         capture.each_probe("on_step", capture.began)
         capture.sample("manual", str(label))
-        capture.close({"how": "exit"})
+        capture.close({"how": Ending.EXIT})
     finally:
         writer.finish()
 

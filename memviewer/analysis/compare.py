@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from memviewer.analysis import overview
-from memviewer.analysis.common.finding import SEVERITIES, Finding
+from memviewer.analysis.common.finding import SEVERITIES, Finding, Kind, Severity
 from memviewer.analysis.diagnosis import diagnose
 from memviewer.analysis.differences import Change, differences
 from memviewer.common.units import counted
@@ -57,7 +57,7 @@ def compare(before: Run, after: Run, findings: Callable[[Run], list[Finding]] = 
     old, new = ({(p.device, p.measure): p.bytes for p in overview.peaks(run)} for run in (before, after))
     peaks = [Change(*key, old.get(key), new.get(key)) for key in old | new]
     verdict, summary = _verdict(changes, before, after)
-    fails = any(change.after and change.after.kind == "oom" for change in changes)
+    fails = any(change.after and change.after.kind == Kind.OOM for change in changes)
     if fails and (verdict != "unknown" or not overview.died_of_memory(after)):
         summary += f" {after.name} runs out of memory."
     steps, categories, lines = differences(before, after)
@@ -83,7 +83,7 @@ def _match(before: Run, old: list[Finding], after: Run, new: list[Finding]) -> I
                 yield FindingChange("unchanged", earlier, later)
     yield from (FindingChange("new", None, finding) for finding in new)
     for finding in old:
-        hidden = finding.severity == "leak" and _why_hidden(finding, before, after)
+        hidden = finding.severity == Severity.LEAK and _why_hidden(finding, before, after)
         yield FindingChange("unknown" if hidden else "gone", finding, None)
 
 
@@ -100,7 +100,8 @@ def _why_hidden(leak: Finding, before: Run, after: Run) -> str | None:
 
 def _verdict(changes: list[FindingChange], before: Run, after: Run) -> tuple[str, str]:
     leaks = {
-        s: [c.finding for c in changes if c.status == s and c.finding.severity == "leak"] for s in STATUSES
+        s: [c.finding for c in changes if c.status == s and c.finding.severity == Severity.LEAK]
+        for s in STATUSES
     }
     tally = {"gone": "gone", "unchanged": "still there", "new": "new"}
     told = ", ".join(f"{counted(len(leaks[s]), 'leak')} {word}" for s, word in tally.items() if leaks[s])

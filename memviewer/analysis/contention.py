@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from memviewer.analysis.common.finding import Finding, Site
+from memviewer.analysis.common.finding import Finding, Kind, Severity, Site
 from memviewer.common.units import counted, format_bytes, format_seconds
 from memviewer.store.core.run import Process, Run, Series
 from recorder.format import Frame
@@ -81,7 +81,10 @@ def _cores(run: Run, process: Process) -> Iterator[tuple[Stretch, Finding]]:
                 "Set OMP_NUM_THREADS, or call torch.set_num_threads(), so that the threads and DataLoader "
                 "workers of all jobs add up to no more than the cores. Or run fewer jobs at once."
             )
-        yield stretch, Finding("warning", "contention", summary, fix, f"Waits for a core {share} of the time")
+        yield (
+            stretch,
+            Finding(Severity.WARNING, Kind.CONTENTION, summary, fix, f"Waits for a core {share} of the time"),
+        )
 
 
 def _swap(run: Run, process: Process) -> Iterator[tuple[Stretch, Finding]]:
@@ -96,7 +99,9 @@ def _swap(run: Run, process: Process) -> Iterator[tuple[Stretch, Finding]]:
         fix = "Free some RAM: run fewer jobs or DataLoader workers at once, or load less data."
         yield (
             stretch,
-            Finding("warning", "contention", summary, fix, f"{size} in swap", bytes=int(stretch.level)),
+            Finding(
+                Severity.WARNING, Kind.CONTENTION, summary, fix, f"{size} in swap", bytes=int(stretch.level)
+            ),
         )
 
 
@@ -121,10 +126,10 @@ def _gpu(run: Run, process: Process) -> Iterator[tuple[Stretch, Finding]]:
             )
             fix = "nvidia-smi lists them. Give each job a GPU of its own with CUDA_VISIBLE_DEVICES."
             # One other process may well be an idle notebook, and NVML does not say who keeps the GPU busy.
-            severity = "warning" if count > 1 else "note"
+            severity = Severity.WARNING if count > 1 else Severity.NOTE
             yield (
                 stretch,
-                Finding(severity, "contention", summary, fix, f"GPU shared with {company}", device=device),
+                Finding(severity, Kind.CONTENTION, summary, fix, f"GPU shared with {company}", device=device),
             )
 
 

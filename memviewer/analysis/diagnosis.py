@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from memviewer.analysis import allocator, contention, endings
-from memviewer.analysis.common.finding import SEVERITIES, Finding
+from memviewer.analysis.common.finding import SEVERITIES, Finding, Kind, Severity
 from memviewer.analysis.leaks import peak, verdict
 from memviewer.store.core.run import Process, Run
 
@@ -22,7 +22,7 @@ def diagnose(run: Run) -> list[Finding]:
     sampled.sort(key=lambda one: (one.name == "DataLoader worker", -counts[one.index]))
     judged = sampled[: _MOST_PROCESSES + sum(one.rank is not None and not one.name for one in sampled)]
     found = _merged({one: verdict.findings(run, one) for one in judged})
-    leaks = [finding for finding in found if finding.severity == "leak"]
+    leaks = [finding for finding in found if finding.severity == Severity.LEAK]
     if not leaks:
         found += peak.breakdowns(run, judged)
     found += [*endings.findings(run), *allocator.findings(run, leaks), *contention.findings(run)]
@@ -34,7 +34,7 @@ def _merged(by_process: dict[Process, list[Finding]]) -> list[Finding]:
     groups: dict[object, list[Finding]] = {}
     for one, findings in by_process.items():
         for finding in findings:
-            rank = one.rank if finding.severity == "leak" else None
+            rank = one.rank if finding.severity == Severity.LEAK else None
             groups.setdefault((one.role, rank, finding.severity, finding.kind, finding.holder), []).append(
                 finding
             )
@@ -49,10 +49,10 @@ def _merged(by_process: dict[Process, list[Finding]]) -> list[Finding]:
 def _importance(finding: Finding) -> tuple[int, bool, bool, float]:
     pace = finding.bytes_per_second or finding.bytes_per_step or 0.0
     # Of several failures, the last is the one that ended the run.
-    size = finding.time if finding.kind == "oom" and finding.device != "cpu" else finding.bytes
+    size = finding.time if finding.kind == Kind.OOM and finding.device != "cpu" else finding.bytes
     return (
         SEVERITIES.index(finding.severity),
-        finding.kind != "oom",
-        finding.severity == "note" and bool(finding.figures),
-        -(pace if finding.severity == "leak" else size or 0),
+        finding.kind != Kind.OOM,
+        finding.severity == Severity.NOTE and bool(finding.figures),
+        -(pace if finding.severity == Severity.LEAK else size or 0),
     )

@@ -8,14 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from memviewer.analysis.allocator.causes import Cause
 from memviewer.analysis.allocator.error_advice import LESS_RAM, MORE_SHARED_MEMORY
 from memviewer.analysis.allocator.explanation import explain_message
 from memviewer.analysis.allocator.facts import known, own_frame, sites_of
 from memviewer.analysis.allocator.messages import ALLOCATORS, LONGEST, Message, parse
-from memviewer.analysis.common.finding import Finding
+from memviewer.analysis.common.finding import Finding, Kind, Severity
 from memviewer.common.units import format_bytes
 from memviewer.store.core.run import Process, Run
 from recorder.format.memory_errors import DEVICE, MEMORIES, ON_CHIP, RAM
+from recorder.format.timeline import Ending
 from recorder.system.endings import FOLLOWED
 
 NEAR = 0.1
@@ -91,7 +93,7 @@ def _endings(run: Run) -> list[_Ending]:
         how, signal, code, detail, source, stack = row
         process, how, detail = processes.get(index), run.text(how), run.text(detail)
         # A process that says `exit` knows neither its exit code nor of a crash in its last moments.
-        if process is None or index in notable or (how != process.ended and process.ended != "exit"):
+        if process is None or index in notable or (how != process.ended and process.ended != Ending.EXIT):
             continue
         message = _memory_error(how, detail, run.text(source))
         ending = _Ending(
@@ -107,13 +109,13 @@ def _endings(run: Run) -> list[_Ending]:
 
 def _memory_error(how: str, detail: str, source: str) -> Message | None:
     """The text is read again, since an older recorder knew fewer wordings. An anonymized run has no text."""
-    if how not in ("oom", "exception"):
+    if how not in (Ending.OOM, Ending.EXCEPTION):
         return None
     message = parse(detail[:LONGEST])
     if source in MEMORIES and (message is None or message.memory != MEMORIES[source]):
-        message = Message(source, probable=how != "oom" and MEMORIES[source] != ON_CHIP)
+        message = Message(source, probable=how != Ending.OOM and MEMORIES[source] != ON_CHIP)
     if message is None:
-        return Message("other") if how == "oom" else None
+        return Message("other") if how == Ending.OOM else None
     # A launcher's word that a rank was killed adds nothing to the rank's own ending.
     return None if message.source == "sigkill" else message
 
@@ -121,12 +123,12 @@ def _memory_error(how: str, detail: str, source: str) -> Message | None:
 def _is_notable(ending: _Ending) -> bool:
     if ending.message is not None:
         return True
-    if ending.how == "exit":
+    if ending.how == Ending.EXIT:
         return bool(ending.code) and ending.process.role == "main"
     if ending.process.role == "main":
-        return ending.how in ("killed", ending.process.ended) and ending.how != "exception"
+        return ending.how in (Ending.KILLED, ending.process.ended) and ending.how != Ending.EXCEPTION
     # Pools end their workers with SIGTERM as a matter of course.
-    return ending.process.ended == "killed" and ending.signal in (None, _KILL, *_CRASHES)
+    return ending.process.ended == Ending.KILLED and ending.signal in (None, _KILL, *_CRASHES)
 
 
 def _has_post_mortem(run: Run, ending: _Ending) -> bool:
@@ -160,9 +162,9 @@ def _one_for_a_worker_and_its_parent(found: dict[_Ending, Finding]) -> list[Find
             continue
         for worker, seen in found.items():
             if worker.signal in (_KILL, _BUS) and worker.process.parent_pid == parent.process.pid:
-                if seen.kind == "oom":  # measured, where the message can only guess
+                if seen.kind == Kind.OOM:  # measured, where the message can only guess
                     kept[worker] = dataclasses.replace(seen, sites=told.sites)
-                kept.pop(parent if seen.kind == "oom" else worker, None)
+                kept.pop(parent if seen.kind == Kind.OOM else worker, None)
     return list(kept.values())
 
 
@@ -187,9 +189,9 @@ def _judge(run: Run, ending: _Ending, look: _Look | None) -> Finding | None:
     when = f" after step {process.steps:,}" if process.steps else ""
     if ending.message is not None:
         finding: Finding | None = _error(run, ending, ending.message, look, when)
-    elif ending.how == "exit":
+    elif ending.how == Ending.EXIT:
         summary = f"The program failed with exit code {ending.code}{when}, so it may not have run to its end."
-        finding = Finding("note", "exit", summary, title=f"exited with code {ending.code}")
+        finding = Finding(Severity.NOTE, Kind.EXIT, summary, title=f"exited with code {ending.code}")
     else:
         finding = _kill(ending, look, when)
     return finding and dataclasses.replace(
@@ -208,10 +210,10 @@ def _error(run: Run, ending: _Ending, message: Message, look: _Look | None, when
     summary = f"The process ended{when} with {name}. {told.summary} {look or ''}".strip()
     if message.probable and look and not look.near and look.age <= _LAST_SECONDS:
         summary += _NOT_NEAR
-    may_be_a_leak = told.cause not in ("request", "kernel") and ending.process.steps > 1
+    may_be_a_leak = told.cause not in (Cause.REQUEST, Cause.KERNEL) and ending.process.steps > 1
     return Finding(
-        "warning",
-        "oom",
+        Severity.WARNING,
+        Kind.OOM,
         summary,
         f"{_LEAKS_FIRST} {told.fix}" if may_be_a_leak else told.fix,
         told.title,
@@ -228,27 +230,27 @@ def _kill(ending: _Ending, look: _Look | None, when: str) -> Finding | None:
     process, signal = ending.process, ending.signal
     near = look is not None and look.near
     by = f" by {_NAMES.get(signal, f'signal {signal}')}" if signal else ""
-    severity, kind, fix = "warning", "oom", f"{_LEAKS_FIRST} {LESS_RAM}"
+    severity, kind, fix = Severity.WARNING, Kind.OOM, f"{_LEAKS_FIRST} {LESS_RAM}"
     if "for want of memory" in ending.detail:
         title, what = "killed for want of RAM", f"was killed by the kernel{when}, for want of memory"
-    elif near and process.ended == "unknown":
+    elif near and process.ended == Ending.UNKNOWN:
         title, what = (
             "ended with little RAM left",
             f"stopped without a word{when}, perhaps for want of memory",
         )
     elif near and signal in (None, _KILL):
         title, what = "probably killed for want of RAM", f"was killed{by}{when}, probably for want of memory"
-    elif process.ended == "unknown" or (process.role != "main" and signal is None):
+    elif process.ended == Ending.UNKNOWN or (process.role != "main" and signal is None):
         return None
     elif signal in _CRASHES:
-        kind, fix = "killed", f"Shared memory may be full. {MORE_SHARED_MEMORY}" if signal == _BUS else ""
+        kind, fix = Kind.KILLED, f"Shared memory may be full. {MORE_SHARED_MEMORY}" if signal == _BUS else ""
         title, what = f"crashed with {_CRASHES[signal]}", f"crashed with {_CRASHES[signal]}{when}"
     else:
-        severity = "warning" if process.role == "main" and signal in (None, _KILL) else "note"
-        kind, fix = "killed", ""
+        severity = Severity.WARNING if process.role == "main" and signal in (None, _KILL) else Severity.NOTE
+        kind, fix = Kind.KILLED, ""
         title, what = f"killed{by}", f"was killed{by}{when}, {ending.detail}".removesuffix(", ")
     summary = f"The process {what}. {look or 'Its memory had not been measured yet.'}"
-    if kind == "killed" and signal in (None, _KILL) and look and look.age <= _LAST_SECONDS:
+    if kind == Kind.KILLED and signal in (None, _KILL) and look and look.age <= _LAST_SECONDS:
         summary += _NOT_NEAR
     return Finding(
         severity,

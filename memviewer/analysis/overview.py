@@ -9,11 +9,13 @@ import numpy as np
 
 from memviewer.analysis import endings
 from memviewer.analysis.allocator import DeviceTotals, devices
+from memviewer.analysis.common.finding import Kind
 from memviewer.analysis.common.process_groups import leads
 from memviewer.analysis.leaks.history import histories
 from memviewer.common.units import counted
 from memviewer.store.core.run import Process, Run
 from recorder.format.storage import LOST_ROWS
+from recorder.format.timeline import Ending
 
 _FEWEST_LOOKS = 4
 """Growth is told from warm-up by three rises."""
@@ -85,20 +87,20 @@ def lost_rows(run: Run) -> Gap | None:
 def died_of_memory(run: Run) -> list[Process]:
     """The processes that memory ended. A helper that took no step does not count if the program succeeded."""
     processes = run.processes()
-    blamed = {i for f in endings.findings(run) if f.kind == "oom" for i in (f.process, *f.similar)}
-    dead = [process for process in processes if process.ended == "oom" or process.index in blamed]
+    blamed = {i for f in endings.findings(run) if f.kind == Kind.OOM for i in (f.process, *f.similar)}
+    dead = [process for process in processes if process.ended == Ending.OOM or process.index in blamed]
     failed = dead and any(_failed(run, process) for process in processes if leads(process))
     return [process for process in dead if failed or leads(process) or process.steps]
 
 
 def _failed(run: Run, process: Process) -> bool:
     codes = run.table("endings", process.index)["code"]
-    return process.ended not in ("exit", "running") or bool((codes > 0).any())
+    return process.ended not in (Ending.EXIT, Ending.RUNNING) or bool((codes > 0).any())
 
 
 def memory_ending(dead: Sequence[Process]) -> str:
     """In words, for the processes of `died_of_memory`. That a kill was for memory is inferred."""
-    certain = any(process.ended == "oom" for process in dead)
+    certain = any(process.ended == Ending.OOM for process in dead)
     return "ran out of memory" if certain else "appears to have run out of memory"
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from memviewer.analysis.common.finding import Severity
 from memviewer.analysis.compare import Comparison, FindingChange
 from memviewer.analysis.differences import Change
 from memviewer.common.units import format_bytes, format_change
@@ -28,7 +29,7 @@ def comparison_cards(comparison: Comparison, report: Report) -> Iterator[Card]:
     """`report` is of the two runs."""
     yield Card(_VERDICTS[comparison.verdict], comparison.summary)
     for change in comparison.findings:
-        if change.finding.severity != "note" or change.status != "unchanged":
+        if change.finding.severity != Severity.NOTE or change.status != "unchanged":
             yield _finding_card(change, _entry(report, change))
     for part in report.parts:
         yield from wording.caveats(report, part)
@@ -71,9 +72,9 @@ def _entry(report: Report, change: FindingChange) -> Entry:
 
 def _finding_card(change: FindingChange, entry: Entry) -> Card:
     finding = change.finding
-    if finding.severity == "note":
+    if finding.severity == Severity.NOTE:
         return Card("NOTE", f"{change.status}: {wording.headline(finding)}")
-    speed = wording.rate(finding) if finding.severity == "leak" else None
+    speed = wording.rate(finding) if finding.severity == Severity.LEAK else None
     text = f"{finding.severity}: {speed or wording.headline(finding)}"
     if change.before and change.after and wording.rate(change.before):
         text += f", was {wording.rate(change.before)}"

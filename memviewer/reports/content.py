@@ -6,15 +6,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from memviewer.analysis import allocator, overview
-from memviewer.analysis.common.finding import SEVERITIES, Finding
+from memviewer.analysis.common.finding import SEVERITIES, Finding, Kind, Severity
 from memviewer.analysis.common.process_groups import leads
 from memviewer.analysis.diagnosis import diagnose
 from memviewer.reports.ignores import Ignores
 from memviewer.store.allocator import allocator_of
 from memviewer.store.core.run import Process, Run
+from recorder.format.timeline import Ending
 
 _MOST_REPLAYS = 2
-_WORST_ENDING_FIRST = ("oom", "running", "killed", "exception", "unknown", "exit")
+_WORST_ENDING_FIRST = (
+    Ending.OOM,
+    Ending.RUNNING,
+    Ending.KILLED,
+    Ending.EXCEPTION,
+    Ending.UNKNOWN,
+    Ending.EXIT,
+)
 
 
 class Part:
@@ -35,7 +43,7 @@ class Part:
 
     def what_ifs(self) -> dict[tuple[int, str], allocator.WhatIf]:
         """By process and device. A replay takes seconds, so with no device in trouble one is enough."""
-        keys = {(f.process, f.device) for f in self.findings if f.kind in ("oom", "fragmentation")}
+        keys = {(f.process, f.device) for f in self.findings if f.kind in (Kind.OOM, Kind.FRAGMENTATION)}
         by_size = sorted(self.devices, key=lambda one: -(one.peak_reserved_bytes or 0))
         chosen = [one for one in by_size if (one.process, one.name) in keys][:_MOST_REPLAYS] or by_size[:1]
         allocators = filter(None, (allocator_of(self.run, one.process, one.name) for one in chosen))
@@ -44,12 +52,12 @@ class Part:
         }
 
     @property
-    def ended(self) -> str:
+    def ended(self) -> Ending:
         """How the program ended. Parents end their workers by force as a matter of course."""
         everyone = self.processes.values()
         endings = [p.ended for p in everyone if leads(p)]
-        if "exit" not in endings:
-            endings += [process.ended for process in everyone if process.ended == "oom"]
+        if Ending.EXIT not in endings:
+            endings += [process.ended for process in everyone if process.ended == Ending.OOM]
         return worst_ending(endings)
 
 
@@ -73,25 +81,27 @@ class Report:
         for part in self.parts:
             for finding in part.findings:
                 rule = ignores.rule_for(finding) if ignores else None
-                self.entries.append(Entry(replace(finding, severity="note") if rule else finding, part, rule))
+                self.entries.append(
+                    Entry(replace(finding, severity=Severity.NOTE) if rule else finding, part, rule)
+                )
         self.entries.sort(key=lambda entry: SEVERITIES.index(entry.finding.severity))
 
     def findings_of(self, run: Run) -> list[Finding]:
         return [entry.finding for entry in self.entries if entry.part.run is run]
 
-    def with_severity(self, *severities: str) -> list[Entry]:
+    def with_severity(self, *severities: Severity) -> list[Entry]:
         return [entry for entry in self.entries if entry.finding.severity in severities]
 
     @property
     def unjudged(self) -> list[Part]:
         """Runs that show no leak, but could not have shown one."""
-        leaking = {entry.part for entry in self.with_severity("leak")}
+        leaking = {entry.part for entry in self.with_severity(Severity.LEAK)}
         return [part for part in self.parts if part.unjudged and part not in leaking]
 
     @property
     def verdict(self) -> str:
-        return "leak" if self.with_severity("leak") else "unknown" if self.unjudged else "no-leak"
+        return "leak" if self.with_severity(Severity.LEAK) else "unknown" if self.unjudged else "no-leak"
 
 
-def worst_ending(endings: Sequence[str]) -> str:
-    return next((ending for ending in _WORST_ENDING_FIRST if ending in endings), "unknown")
+def worst_ending(endings: Sequence[Ending]) -> Ending:
+    return next((ending for ending in _WORST_ENDING_FIRST if ending in endings), Ending.UNKNOWN)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from memviewer.analysis.common.finding import Finding, Site
+from memviewer.analysis.common.finding import Finding, Severity, Site
 from memviewer.common.errors import MemviewerError
 
 if sys.version_info >= (3, 11):
@@ -28,8 +28,8 @@ class Ignores:
 
     def rule_for(self, finding: Finding) -> str | None:
         """The entry that covers this finding, as the user wrote it."""
-        grows = finding.severity == "leak" or finding.bytes_per_step or finding.bytes_per_second
-        if finding.severity == "note" or not grows:
+        grows = finding.severity == Severity.LEAK or finding.bytes_per_step or finding.bytes_per_second
+        if finding.severity == Severity.NOTE or not grows:
             return None
         # A finding may gather several holders, and to ignore one of them must not hide the others.
         by_holder = [self._holder_rule(path or "") for path in (finding.holder, *finding.other_holders)]

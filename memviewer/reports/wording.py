@@ -7,22 +7,23 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from memviewer.analysis.allocator import DeviceTotals
-from memviewer.analysis.common.finding import Finding, Site
+from memviewer.analysis.common.finding import Finding, Kind, Severity, Site
 from memviewer.analysis.common.process_groups import leads, process_label
 from memviewer.analysis.overview import memory_ending
 from memviewer.common.units import counted, format_bytes, format_seconds
 from memviewer.reports.content import Entry, Part, Report
 from memviewer.store.control import was_left_running
+from recorder.format.timeline import Ending
 
 _MOST_SITES = 3
 _FITS = {True: " (would have fitted)", False: " (still out of memory)", None: ""}
 _ENDINGS = {
-    "exit": "ran to its end",
-    "exception": "ended with an exception",
-    "oom": "ran out of memory",
-    "killed": "was killed",
-    "running": "still running",
-    "unknown": "how it ended is unknown",
+    Ending.EXIT: "ran to its end",
+    Ending.EXCEPTION: "ended with an exception",
+    Ending.OOM: "ran out of memory",
+    Ending.KILLED: "was killed",
+    Ending.RUNNING: "still running",
+    Ending.UNKNOWN: "how it ended is unknown",
 }
 
 
@@ -38,12 +39,12 @@ class Card(NamedTuple):
 
 def cards(report: Report, brief: bool = False) -> Iterator[Card]:
     """With `brief`, notes are cut down to their headlines when there is something more urgent."""
-    urgent = report.with_severity("leak", "warning")
-    urgent.sort(key=lambda entry: not (entry.finding.kind == "oom" and entry.part.died_of_memory))
+    urgent = report.with_severity(Severity.LEAK, Severity.WARNING)
+    urgent.sort(key=lambda entry: not (entry.finding.kind == Kind.OOM and entry.part.died_of_memory))
     for entry in urgent:
         yield _entry_card(report, entry)
     yield from _verdicts(report, urgent)
-    for entry in report.with_severity("note"):
+    for entry in report.with_severity(Severity.NOTE):
         card = _entry_card(report, entry)
         yield Card(card.tag, card.headline) if brief and urgent else card
     for part in report.parts:
@@ -62,9 +63,9 @@ def heading(part: Part) -> str:
         facts.append(memory_ending(part.died_of_memory))
     elif was_left_running(part.run):
         facts.append("left running")
-    elif part.ended == "exit" and (failed := [f.title for f in part.findings if f.kind == "exit"]):
+    elif part.ended == Ending.EXIT and (failed := [f.title for f in part.findings if f.kind == Kind.EXIT]):
         facts.append(failed[0])
-    elif part.complete or part.ended != "exit":
+    elif part.complete or part.ended != Ending.EXIT:
         facts.append(_ENDINGS[part.ended])
     return f"{part.run.name}: {', '.join(facts)}{'' if part.complete else '; the recording is incomplete'}"
 
@@ -78,7 +79,7 @@ def rate(finding: Finding) -> str | None:
 
 def headline(finding: Finding) -> str:
     speed = rate(finding)
-    if finding.severity != "leak" or speed is None:
+    if finding.severity != Severity.LEAK or speed is None:
         return finding.title or finding.kind
     text = speed if finding.since_step is None else f"{speed} since step {finding.since_step:,}"
     if finding.bytes_left is not None:
@@ -142,7 +143,7 @@ def _place(report: Report, entry: Entry) -> str:
 
 
 def _verdicts(report: Report, urgent: list[Entry]) -> Iterator[Card]:
-    leaking = {entry.part for entry in urgent if entry.finding.severity == "leak"}
+    leaking = {entry.part for entry in urgent if entry.finding.severity == Severity.LEAK}
     for part in report.parts:
         if part in leaking:
             continue

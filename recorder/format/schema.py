@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from enum import Enum
 from typing import NamedTuple
 
 UNKNOWN = -1
@@ -10,6 +11,13 @@ UNKNOWN = -1
 
 # Kind of column -> its code for `struct` and numpy. `text` and `stack` are row numbers of other tables.
 CODES = {"i1": "b", "i4": "i", "i8": "q", "u1": "B", "f4": "f", "f8": "d", "text": "I", "stack": "I"}
+
+
+class TextEnum(str, Enum):
+    """Its members are their values, also when printed, like `enum.StrEnum` from Python 3.11."""
+
+    __str__ = str.__str__
+    __format__ = str.__format__  # type: ignore[assignment]
 
 
 class Column(NamedTuple):

@@ -1,6 +1,22 @@
 """Tables about processes and what happened to them over time."""
 
-from .schema import PROCESS, STEP, TIME, table
+from .schema import PROCESS, STEP, TIME, TextEnum, table
+
+
+class Ending(TextEnum):
+    """How a process ended. A value from a later release reads as unknown."""
+
+    EXIT = "exit"
+    EXCEPTION = "exception"
+    OOM = "oom"
+    KILLED = "killed"
+    RUNNING = "running"
+    UNKNOWN = "unknown"
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Ending":
+        return cls.UNKNOWN
+
 
 TABLES = (
     table(

@@ -37,7 +37,7 @@ class Journal:
         self._spool, self._warn = spool, warn
         self._turn = Turn()
         self._queue: deque[bytes] = deque()
-        self._segment = framing.Segment(time.time_ns(), os.getpid(), -1)
+        self._segment = framing.SegmentHeader(time.time_ns(), os.getpid(), -1)
         header = {"version": framing.VERSION, "born": own_birth()}
         self._preamble = [framing.record(framing.HEADER, header)]
         self._tags = count(framing.FIRST_LAYOUT + 1)

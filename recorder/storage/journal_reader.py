@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..format.storage import LOST_ROWS
+from ..format.timeline import Ending
 from ..journal import spool as spools
 from ..journal.framing import SegmentHeader
 from ..journal.reading import Tail, segments_in
@@ -143,17 +144,17 @@ class JournalReader:
 
     def end(self, member: Member, returncode: int | None, **columns: Any) -> None:
         if returncode is not None and returncode < 0:
-            columns.update(how="killed", signal=-returncode)
+            columns.update(how=Ending.KILLED, signal=-returncode)
             member.signalled = True
         elif returncode is not None:
-            columns.update(how="exit", code=returncode)
+            columns.update(how=Ending.EXIT, code=returncode)
         if "how" in columns or not member.said_ending:
-            self.add("endings", member, **{"how": "unknown", **columns})
+            self.add("endings", member, **{"how": Ending.UNKNOWN, **columns})
             member.said_ending |= "how" in columns
 
     def end_by_exec(self, member: Member, **columns: Any) -> None:
         if not member.said_ending:
-            self.end(member, None, how="exit", detail="replaced by exec", **columns)
+            self.end(member, None, how=Ending.EXIT, detail="replaced by exec", **columns)
 
     def dismiss(self, member: Member) -> None:
         """Its process has ended, and its journal has been read to the end."""

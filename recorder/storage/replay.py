@@ -12,6 +12,7 @@ import numpy as np
 
 from ..format.masking import masked
 from ..format.storage import LOST_ROWS
+from ..format.timeline import Ending
 from ..journal import spool as spools
 from ..system.lifetimes import is_running
 from .file_names import is_recording, publish
@@ -103,7 +104,7 @@ class Replay(Remains):
                 last < self._writer_seen + _TOGETHER_SECONDS and member.number not in self._intake.incomplete
             ):
                 self._intake.end(
-                    member, None, time=last, how="killed", detail="together with the writer process"
+                    member, None, time=last, how=Ending.KILLED, detail="together with the writer process"
                 )
             else:
                 self._intake.end(member, None, time=last)

@@ -116,7 +116,9 @@ def _write_if_marked(descriptor: int, mark: int, data: bytes, offset: int) -> in
 
 
 try:
-    from ..native._hook import write_if_marked as _write
+    from ..native import _hook
+
+    _write: Callable[[int, int, bytes, int], int] = _hook.write_if_marked
 except ImportError:
     _write = _write_if_marked
 

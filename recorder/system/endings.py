@@ -10,6 +10,7 @@ from typing import Any
 
 from ..format import Frame
 from ..format.memory_errors import ON_CHIP, Match, classify
+from ..format.timeline import Ending
 from ..runtime.frames import OWN_FOLDER, frame_at
 
 FOLLOWED = "\nIt followed: "
@@ -34,11 +35,11 @@ def uncaught_error() -> BaseException | None:
 
 def ending(error: BaseException | None) -> dict[str, Any]:
     if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
-        return {"how": "exit"}
+        return {"how": Ending.EXIT}
     try:
         return _failure(error)
     except MemoryError:  # There is too little left even to read the message.
-        return {"how": "oom", "detail": type(error).__name__}
+        return {"how": Ending.OOM, "detail": type(error).__name__}
 
 
 def _failure(error: BaseException) -> dict[str, Any]:
@@ -47,16 +48,16 @@ def _failure(error: BaseException) -> dict[str, Any]:
     matches = [(match, cause) for cause in chain if (match := _memory_error(cause))]
     if not matches:
         if isinstance(error, SystemExit):
-            return {"how": "exit"}
+            return {"how": Ending.EXIT}
         return {
-            "how": "exception",
+            "how": Ending.EXCEPTION,
             "detail": _shortened(_text(error), _LONGEST_STORED),
             "stack": _stack(error),
         }
     match, cause = min(matches, key=lambda pair: pair[0].probable)
     errors = [error] if cause is error else [error, cause]
     return {
-        "how": "exception" if match.probable or match.memory == ON_CHIP else "oom",
+        "how": Ending.EXCEPTION if match.probable or match.memory == ON_CHIP else Ending.OOM,
         "detail": FOLLOWED.join(_shortened(_text(one), _LONGEST_STORED) for one in errors),
         "source": match.source,
         "stack": _stack(*reversed(errors)),

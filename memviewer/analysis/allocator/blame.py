@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from memviewer.analysis.allocator import causes
+from memviewer.analysis.allocator.causes import Cause
 from memviewer.analysis.allocator.failure import FIXED, Failure
 from memviewer.analysis.allocator.holders import Share
 from memviewer.analysis.allocator.suspects import guilty_leak
@@ -21,8 +22,7 @@ _SCALAR_BYTES = 8
 
 
 class Blame(NamedTuple):
-    cause: str
-    """A key of `causes.TITLES`."""
+    cause: Cause
     reason: str
     fix: str
     holder: str | None = None
@@ -44,7 +44,7 @@ def blame(run: Run, failure: Failure, leaks: list[Finding]) -> Blame:
     )
 
 
-def _blame(cause: str, reason: str, first: str = "", holder: str | None = None) -> Blame:
+def _blame(cause: Cause, reason: str, first: str = "", holder: str | None = None) -> Blame:
     """`first` is advice to put before the cause's usual remedy."""
     return Blame(cause, reason, f"{first} {causes.REMEDIES[cause]}".strip(), holder)
 
@@ -59,18 +59,20 @@ def _other_process(failure: Failure, leak: Finding | None) -> Blame | None:
         return None
     if others < max(causes.HOG_SHARE * failure.usable, _needed(failure), leaked):
         return None
-    return _blame("other-process", f"Other processes held {size(others)} of its {size(failure.capacity)}.")
+    return _blame(
+        Cause.OTHER_PROCESS, f"Other processes held {size(others)} of its {size(failure.capacity)}."
+    )
 
 
 def _impossible_request(failure: Failure) -> Blame | None:
     request = failure.request or 0
     if failure.capacity and request > failure.capacity:
-        return _blame("request", f"That is more than the whole device ({size(failure.capacity)}).")
+        return _blame(Cause.REQUEST, f"That is more than the whole device ({size(failure.capacity)}).")
     if failure.reserved is None or failure.free is None or _outside(failure):
         return None
     most = failure.room + failure.reserved
     if request > most:
-        return _blame("request", f"It would not fit with every tensor freed, which leaves {size(most)}.")
+        return _blame(Cause.REQUEST, f"It would not fit with every tensor freed, which leaves {size(most)}.")
     return None
 
 
@@ -79,7 +81,7 @@ def _traceback(failure: Failure) -> Blame | None:
     for share in failure.holders:
         if share.path.endswith(("__traceback__", "last_traceback")) and share.bytes >= least:
             reason = f"The traceback of an earlier error keeps {size(share.bytes)} of the failed call alive."
-            return _blame("traceback", reason, holder=share.path)
+            return _blame(Cause.TRACEBACK, reason, holder=share.path)
     return None
 
 
@@ -89,7 +91,7 @@ def _leak(leak: Finding | None) -> Blame | None:
     reason = f"The cause is a leak: {size(leak.bytes)} have piled up"
     reason += f" since step {leak.since_step:,}" if leak.since_step else ""
     reason += f", held by {leak.holder}." if leak.holder else "."
-    return _blame("leak", reason, leak.fix or "", leak.holder)._replace(leak=leak)
+    return _blame(Cause.LEAK, reason, leak.fix or "", leak.holder)._replace(leak=leak)
 
 
 def _unusable_cache(failure: Failure) -> Blame | None:
@@ -107,13 +109,13 @@ def _unusable_cache(failure: Failure) -> Blame | None:
             f"{size(releasable)} were cached and unused, but the allocator does not give memory back during "
             "a CUDA graph capture or inside use_mem_pool()."
         )
-        return _blame("graph-capture", reason)
+        return _blame(Cause.GRAPH_CAPTURE, reason)
     if would_do(private) and private >= stranded:
         reason = f"{size(private)} were free in private pools, which serve no ordinary request."
-        return _blame("private-pools", reason)
+        return _blame(Cause.PRIVATE_POOLS, reason)
     if would_do(cached := releasable + stranded):
         reason = f"The cause is fragmentation: {size(cached)} were cached, but in pieces that did not fit."
-        found = _blame("fragmentation", reason)
+        found = _blame(Cause.FRAGMENTATION, reason)
         return found._replace(fix=causes.STILL_FRAGMENTED) if failure.expandable else found
     return None
 
@@ -126,7 +128,7 @@ def _outside(failure: Failure) -> Blame | None:
         return None
     whose = "by this process" if failure.others is not None else "by this process or by others"
     held = size(beyond - (failure.others or 0))
-    return _blame("outside", f"{held} were held outside the allocator, {whose}.")
+    return _blame(Cause.OUTSIDE, f"{held} were held outside the allocator, {whose}.")
 
 
 def _fixed_cost(failure: Failure) -> Blame | None:
@@ -143,11 +145,11 @@ def _fixed_cost(failure: Failure) -> Blame | None:
         advice = "A smaller batch won't help."
         if any(frame.function.startswith("_multi_tensor_") for frame in failure.stack):
             advice += " Pass fused=True or foreach=False to the optimizer, which needs fewer temporaries."
-        return _blame("fixed-cost", reason + ".", advice)
+        return _blame(Cause.FIXED_COST, reason + ".", advice)
     mostly = fixed >= _FIXED_SHARE * (allocated + (failure.request or 0))
     if fixed and (mostly or (failure.loading and fixed >= 0.5 * allocated)):
         reason = f"The cause is fixed cost: {state}, out of {size(allocated)} allocated."
-        return _blame("fixed-cost", reason, "A smaller batch won't help much.")
+        return _blame(Cause.FIXED_COST, reason, "A smaller batch won't help much.")
     return None
 
 
@@ -181,7 +183,7 @@ def _kept_graphs(run: Run, failure: Failure) -> Blame | None:
             f"If no backward follows, as in validation, run this code under torch.no_grad(), or put {how} of "
             f"each value in {name}. If one does, call backward on each part as it is computed."
         )
-    return Blame("retained-graph", reason, fix, share.path)
+    return Blame(Cause.RETAINED_GRAPH, reason, fix, share.path)
 
 
 def _feeds_loss(run: Run, failure: Failure, share: Share) -> bool:
@@ -193,7 +195,7 @@ def _tensors(failure: Failure) -> Blame:
     """The tensors themselves did not fit, and most are not the model's."""
     usage, request, allocated = failure.usage, failure.request or 0, failure.allocated
     if allocated is None:
-        return _blame("unknown", "The allocator's state at that moment is not known.")
+        return _blame(Cause.UNKNOWN, "The allocator's state at that moment is not known.")
     activations = usage["activation"]
     rest = max(allocated - sum(usage[name] for name in FIXED) - activations, 0)
     in_model = failure.in_forward or failure.in_backward
@@ -201,15 +203,15 @@ def _tensors(failure: Failure) -> Blame:
     not_cache = "Fragmentation is not the cause. " if failure.cache else ""
     if request > activations + rest and not in_model:
         reason = f"That is more than the {size(activations + rest)} of tensors that are not the model's."
-        return _blame("request", reason)
+        return _blame(Cause.REQUEST, reason)
     if activations + request * in_model >= rest and (activations or in_model):
         reason = f"{not_cache}Activations held {size(activations)} of the {size(allocated)} allocated"
         if failure.state and failure.state.guessed:
             reason += (
                 ", going by their stacks. A snapshot cannot tell whether some are kept from earlier steps"
             )
-        return _blame("activations", reason + ".")
+        return _blame(Cause.ACTIVATIONS, reason + ".")
     if usage["other"] >= 0.5 * rest > 0:
         reason = f"{not_cache}Tensors that are no part of the model or its graph held {size(usage['other'])}"
-        return _blame("tensors", f"{reason} of the {size(allocated)} allocated.", holder=holder)
-    return _blame("unknown", f"{not_cache}{size(allocated)} were allocated, mostly by unknown lines.")
+        return _blame(Cause.TENSORS, f"{reason} of the {size(allocated)} allocated.", holder=holder)
+    return _blame(Cause.UNKNOWN, f"{not_cache}{size(allocated)} were allocated, mostly by unknown lines.")

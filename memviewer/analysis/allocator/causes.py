@@ -2,6 +2,28 @@
 
 from __future__ import annotations
 
+from recorder.format.schema import TextEnum
+
+
+class Cause(TextEnum):
+    LEAK = "leak"
+    FIXED_COST = "fixed-cost"
+    ACTIVATIONS = "activations"
+    RETAINED_GRAPH = "retained-graph"
+    TRACEBACK = "traceback"
+    FRAGMENTATION = "fragmentation"
+    PRIVATE_POOLS = "private-pools"
+    GRAPH_CAPTURE = "graph-capture"
+    OTHER_PROCESS = "other-process"
+    OUTSIDE = "outside"
+    TENSORS = "tensors"
+    REQUEST = "request"
+    RAM = "ram"
+    SHARED_MEMORY = "shared-memory"
+    KERNEL = "kernel"
+    UNKNOWN = "unknown"
+
+
 FRAGMENTED_SHARE = 0.10
 """Of reserved bytes. Less unused cache than this is normal, and no setting would win it back."""
 HOG_SHARE = 0.10
@@ -10,19 +32,19 @@ OUTSIDE_SHARE = 0.25
 """Of the capacity. A CUDA context and its libraries take 0.3 to 1.5 GiB in any process."""
 
 TITLES = {
-    "leak": "a leak",
-    "fixed-cost": "fixed cost",
-    "activations": "activations",
-    "retained-graph": "graphs of earlier passes",
-    "traceback": "an earlier error's traceback",
-    "fragmentation": "fragmentation",
-    "private-pools": "memory in private pools",
-    "graph-capture": "a cache that could not be emptied",
-    "other-process": "another process",
-    "outside": "memory outside the allocator",
-    "tensors": "live tensors",
-    "request": "one huge request",
-    "unknown": "cause unknown",
+    Cause.LEAK: "a leak",
+    Cause.FIXED_COST: "fixed cost",
+    Cause.ACTIVATIONS: "activations",
+    Cause.RETAINED_GRAPH: "graphs of earlier passes",
+    Cause.TRACEBACK: "an earlier error's traceback",
+    Cause.FRAGMENTATION: "fragmentation",
+    Cause.PRIVATE_POOLS: "memory in private pools",
+    Cause.GRAPH_CAPTURE: "a cache that could not be emptied",
+    Cause.OTHER_PROCESS: "another process",
+    Cause.OUTSIDE: "memory outside the allocator",
+    Cause.TENSORS: "live tensors",
+    Cause.REQUEST: "one huge request",
+    Cause.UNKNOWN: "cause unknown",
 }
 
 EXPANDABLE = (
@@ -31,42 +53,42 @@ EXPANDABLE = (
 )
 
 REMEDIES = {
-    "leak": "Fix the leak. A smaller batch or empty_cache() would only put the failure off.",
-    "fixed-cost": (
+    Cause.LEAK: "Fix the leak. A smaller batch or empty_cache() would only put the failure off.",
+    Cause.FIXED_COST: (
         "Shrink what does not depend on the batch: train fewer parameters (freeze layers, or LoRA), use an "
         "optimizer with less state (8-bit Adam, Adafactor), keep the weights in bfloat16, or shard them over "
         "several GPUs (FSDP)."
     ),
-    "activations": (
+    Cause.ACTIVATIONS: (
         "Use a smaller batch or shorter inputs, with gradient accumulation to keep the effective batch; or "
         "recompute activations with torch.utils.checkpoint; or use autocast. If this code only evaluates, "
         "run it under torch.no_grad()."
     ),
-    "fragmentation": f"{EXPANDABLE} empty_cache() will not help: the allocator has tried that already.",
-    "traceback": (
+    Cause.FRAGMENTATION: f"{EXPANDABLE} empty_cache() will not help: the allocator has tried that already.",
+    Cause.TRACEBACK: (
         "Retry after the `except` block has ended, not inside it: set a flag there and test it afterwards. "
         "Keep str(error), not the error itself."
     ),
-    "private-pools": (
+    Cause.PRIVATE_POOLS: (
         "Delete the CUDA graphs and MemPools that are no longer needed, or let graphs share one pool with "
         "torch.cuda.graph(..., pool=...). torch.compile's mode 'reduce-overhead' keeps such pools too."
     ),
-    "graph-capture": "Call torch.cuda.empty_cache() just before the capture or the use_mem_pool() block.",
-    "other-process": (
+    Cause.GRAPH_CAPTURE: "Call torch.cuda.empty_cache() just before the capture or the use_mem_pool() block.",
+    Cause.OTHER_PROCESS: (
         "See in nvidia-smi who else uses this GPU, and wait for them or choose another with "
         "CUDA_VISIBLE_DEVICES. If they are your own ranks, call torch.cuda.set_device() first in each, and "
         "load checkpoints with map_location='cpu'."
     ),
-    "outside": (
+    Cause.OUTSIDE: (
         "See in nvidia-smi whether other processes or a desktop use this GPU. If none does, look for another "
         "library in this process that takes GPU memory for itself (TensorFlow, JAX, CuPy, a simulator, NCCL)."
     ),
-    "tensors": "Keep fewer tensors on the GPU: move what is not needed now to the CPU, or delete it.",
-    "request": (
+    Cause.TENSORS: "Keep fewer tensors on the GPU: move what is not needed now to the CPU, or delete it.",
+    Cause.REQUEST: (
         "Check the shapes on the failing line for an unintended broadcast. If the size is meant, compute the "
         "result in chunks, or use a smaller batch."
     ),
-    "unknown": (
+    Cause.UNKNOWN: (
         "Run the program under `memviewer run`, which tells a leak from fixed cost and activations, and "
         "names the lines."
     ),

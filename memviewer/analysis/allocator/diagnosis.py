@@ -12,7 +12,7 @@ from memviewer.analysis.allocator.facts import device_facts
 from memviewer.analysis.allocator.ledger import BLUR, readings
 from memviewer.analysis.allocator.postmortem import PostMortem, ooms
 from memviewer.analysis.allocator.totals import DeviceTotals, devices
-from memviewer.analysis.common.finding import Finding
+from memviewer.analysis.common.finding import Finding, Kind, Severity
 from memviewer.common.units import format_bytes as size
 from memviewer.store.core.run import Run
 from recorder.format.caching import MIB
@@ -48,9 +48,9 @@ def _failures(reports: list[PostMortem]) -> Iterator[Finding]:
     for report in sorted(latest.values(), key=lambda report: -(report.time or 0)):
         count = counts[report.process, report.device]
         summary = report.summary + (f" In all, {count:,} allocations failed there." if count > 1 else "")
-        severity, title = "warning", f"out of memory: {causes.TITLES[report.cause]}"
+        severity, title = Severity.WARNING, f"out of memory: {causes.TITLES[report.cause]}"
         if report.survived and report.in_convolution:
-            severity, title = "note", "a convolution was short of memory, and the run went on"
+            severity, title = Severity.NOTE, "a convolution was short of memory, and the run went on"
             summary += (
                 " When a cuDNN algorithm's workspace does not fit, PyTorch catches the error itself and "
                 "takes an algorithm that needs less, which may be slower."
@@ -59,7 +59,7 @@ def _failures(reports: list[PostMortem]) -> Iterator[Finding]:
             summary += " The program caught the error."
         yield Finding(
             severity=severity,
-            kind="oom",
+            kind=Kind.OOM,
             title=title,
             summary=summary,
             fix=report.fix,
@@ -107,8 +107,8 @@ def _growth_outside(run: Run, totals: DeviceTotals) -> Finding | None:
         summary += " NVML does not say which process holds it, so it may be another's."
     left = totals.ledger.parts["free"]
     return Finding(
-        severity="leak" if certain else "warning",
-        kind="native",
+        severity=Severity.LEAK if certain else Severity.WARNING,
+        kind=Kind.NATIVE,
         title=f"{rate} outside the allocator",
         summary=summary,
         fix=(
@@ -165,8 +165,8 @@ def _fragmentation(run: Run, totals: DeviceTotals) -> Finding | None:
         summary += f" Blocks of only {size(pins[0].bytes)} pin {size(pins[0].pinned_bytes)} of it."
         fix += " Or allocate the tensors that pin segments before the loop, or keep them on the CPU."
     return Finding(
-        severity="warning" if crowded else "note",
-        kind="fragmentation",
+        severity=Severity.WARNING if crowded else Severity.NOTE,
+        kind=Kind.FRAGMENTATION,
         title=f"{size(wasted)} reserved beyond the peak",
         summary=summary,
         fix=fix if crowded else f"This does no harm while the device has room. {fix}",

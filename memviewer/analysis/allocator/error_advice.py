@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from memviewer.analysis.allocator.causes import Cause
+
 
 class Advice(NamedTuple):
     title: str
-    cause: str
+    cause: Cause
     """As `cause` in `explain --json`."""
     meaning: str
     fix: str
@@ -34,17 +36,17 @@ def _library(name: str, what: str, fix: str = "") -> Advice:
         f"{name} could not get GPU memory for {what}. It asks the driver, so it cannot use what PyTorch has "
         "cached."
     )
-    return Advice(f"out of GPU memory in {name}", "outside", meaning, f"{_ROOM_ON_THE_GPU} {fix}".strip())
+    return Advice(f"out of GPU memory in {name}", Cause.OUTSIDE, meaning, f"{_ROOM_ON_THE_GPU} {fix}".strip())
 
 
 def _ram(who: str) -> Advice:
-    return Advice("out of RAM", "ram", f"{who} could not allocate RAM.", f"{LESS_RAM} {_ADDRESS_SPACE}")
+    return Advice("out of RAM", Cause.RAM, f"{who} could not allocate RAM.", f"{LESS_RAM} {_ADDRESS_SPACE}")
 
 
 ADVICE = {
     "driver": Advice(
         "out of GPU memory",
-        "unknown",
+        Cause.UNKNOWN,
         "This message gives no figures. It comes from the GPU's driver, not from PyTorch's allocator. That "
         "is usual when the GPU is already full as the program starts, and when pinned host memory runs out.",
         "See in nvidia-smi whether another process fills this GPU, and choose a free one with "
@@ -53,7 +55,7 @@ ADVICE = {
     ),
     "nvml": Advice(
         "probably out of GPU memory",
-        "unknown",
+        Cause.UNKNOWN,
         "The GPU probably ran out of memory. PyTorch asks NVML for the figures of its out-of-memory message, "
         "and on a MIG slice or a Jetson that question fails with this assertion.",
         "Use a smaller batch or model, or a larger MIG slice. A Jetson's GPU shares the RAM: free some.",
@@ -76,7 +78,7 @@ ADVICE = {
     ),
     "triton-kernel": Advice(
         "a Triton kernel is too large for this GPU",
-        "kernel",
+        Cause.KERNEL,
         "A Triton kernel needs more on-chip shared memory than this model of GPU has. That is neither the "
         "GPU's main memory nor /dev/shm, so freeing tensors will not help.",
         "Give the kernel smaller block sizes or a lower num_stages. If it is a library's, choose another "
@@ -84,7 +86,7 @@ ADVICE = {
     ),
     "mps": Advice(
         "out of memory on MPS",
-        "tensors",
+        Cause.TENSORS,
         "Apple's MPS back end could not get memory, which it shares with the rest of the Mac.",
         f"{SMALLER_BATCH} Use float16 or bfloat16, and call torch.mps.empty_cache() between steps whose "
         "shapes differ. PYTORCH_MPS_HIGH_WATERMARK_RATIO=0.0 only lifts the limit, and can freeze the Mac.",
@@ -96,7 +98,7 @@ ADVICE = {
     "system": _ram("A system call, such as the fork of a worker,"),
     "mapping": Advice(
         "out of RAM or of memory mappings",
-        "ram",
+        Cause.RAM,
         "A file or a shared tensor could not be mapped into memory. For a small size, the process has "
         "usually reached the limit on the number of mappings, as each shared tensor takes one.",
         "Keep a .clone() of tensors from DataLoader workers, not the tensors themselves, and share few large "
@@ -105,20 +107,20 @@ ADVICE = {
     ),
     "page-file": Advice(
         "out of RAM and paging file",
-        "ram",
+        Cause.RAM,
         "Windows has promised all of its RAM and paging file. Each worker process takes its own share.",
         "Use fewer DataLoader workers, close other programs, or enlarge the paging file.",
     ),
     "shared-memory": Advice(
         "out of shared memory",
-        "shared-memory",
+        Cause.SHARED_MEMORY,
         "Shared memory (/dev/shm) is full. DataLoader workers pass their batches through it, and NCCL uses "
         "it between ranks. A container gets only 64 MiB by default.",
         MORE_SHARED_MEMORY,
     ),
     "worker": Advice(
         "a DataLoader worker was killed, probably for want of RAM",
-        "ram",
+        Cause.RAM,
         "A DataLoader worker was killed with SIGKILL. Probably the kernel did it because RAM ran out, but "
         "the message does not say who sent the signal.",
         f"{_CONFIRM_THE_KILL} Use fewer workers or a smaller prefetch_factor, or ask for more memory. If the "
@@ -126,33 +128,33 @@ ADVICE = {
     ),
     "sigkill": Advice(
         "killed, probably for want of RAM",
-        "ram",
+        Cause.RAM,
         "A process was killed with SIGKILL. Probably the kernel did it because RAM ran out, but a person or "
         "a scheduler's time limit leaves the same message.",
         f"{_CONFIRM_THE_KILL} {LESS_RAM}",
     ),
     "slurm": Advice(
         "killed by SLURM for want of RAM",
-        "ram",
+        Cause.RAM,
         "The job used more RAM than SLURM had granted it, and was killed. This is not the GPU's memory.",
         "Ask for more with --mem or --mem-per-cpu; `sacct -j JOB -o MaxRSS,ReqMem` shows what it used. Or "
         "hold less: fewer DataLoader workers or a smaller buffer.",
     ),
     "oom-killer": Advice(
         "killed for want of RAM",
-        "ram",
+        Cause.RAM,
         "The kernel killed a process because the machine or its container ran out of RAM.",
         LESS_RAM,
     ),
     "ray": Advice(
         "killed by Ray for want of RAM",
-        "ram",
+        Cause.RAM,
         "Ray ended a worker because its node was almost out of RAM.",
         "Run fewer tasks or actors on each node, by giving each more num_cpus, or use larger nodes.",
     ),
     "other": Advice(
         "out of memory",
-        "unknown",
+        Cause.UNKNOWN,
         "The error says that memory ran out, but not which memory.",
         SMALLER_BATCH,
     ),

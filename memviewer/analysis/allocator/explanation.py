@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from memviewer.analysis.allocator import causes
+from memviewer.analysis.allocator.causes import Cause
 from memviewer.analysis.allocator.error_advice import ADVICE, PROBABLE_ADVICE, SMALLER_BATCH
 from memviewer.analysis.allocator.messages import ALLOCATORS, Message, parse
 from memviewer.common.errors import MemviewerError
@@ -63,7 +64,7 @@ class Explanation:
     """In use, but not by this process's PyTorch."""
     other_processes_bytes: int | None
     """The part of that which other processes hold."""
-    cause: str
+    cause: Cause
     title: str
     summary: str
     fix: str
@@ -93,7 +94,10 @@ def explain(text: str) -> Explanation:
             "that ends with it"
         )
     told = explain_message(message)
-    worth_recording = told.cause in ("tensors", "unknown", "ram") and message.source not in ("mps", "xpu")
+    worth_recording = told.cause in (Cause.TENSORS, Cause.UNKNOWN, Cause.RAM) and message.source not in (
+        "mps",
+        "xpu",
+    )
     return replace(told, fix=f"{told.fix} {_RECORD_IT}") if worth_recording else told
 
 
@@ -139,7 +143,7 @@ def _device(message: Message) -> str | None:
     return None if message.device is None else f"{kind}:{message.device}"
 
 
-def _judge_other_source(message: Message) -> tuple[str, str, list[str], str]:
+def _judge_other_source(message: Message) -> tuple[Cause, str, list[str], str]:
     """The cause, the title, the summary's sentences and the fix."""
     advice = (PROBABLE_ADVICE.get(message.source) if message.probable else None) or ADVICE[message.source]
     request, capacity = message.requested, message.capacity
@@ -153,19 +157,28 @@ def _judge_other_source(message: Message) -> tuple[str, str, list[str], str]:
         sentences.append(f"The process held {size(message.this_process)}.")
     if capacity is not None:
         sentences.append(f"The limit is {size(capacity)}.")
-    if request is None or advice.cause not in ("ram", "tensors", "outside") or message.source == "mapping":
+    if (
+        request is None
+        or advice.cause not in (Cause.RAM, Cause.TENSORS, Cause.OUTSIDE)
+        or message.source == "mapping"
+    ):
         return advice.cause, advice.title, sentences, advice.fix
     # With no limit stated, MPS refused the request for its size alone.
     refused = message.source == "mps" and message.allocated is None
     if refused or request > (capacity or _BEYOND_ANY_MACHINE):
         sentences.append("That one request is the cause: it would not fit even with everything else freed.")
-        return "request", f"{advice.title}: {causes.TITLES['request']}", sentences, causes.REMEDIES["request"]
+        return (
+            Cause.REQUEST,
+            f"{advice.title}: {causes.TITLES[Cause.REQUEST]}",
+            sentences,
+            causes.REMEDIES[Cause.REQUEST],
+        )
     check = "Check that the failing line is meant to allocate so much. " * (request >= _LARGE_REQUEST)
     return advice.cause, advice.title, sentences, check + advice.fix
 
 
-def _allocator_fix(message: Message, cause: str) -> str:
-    fix = SMALLER_BATCH if cause in ("tensors", "unknown") else causes.REMEDIES[cause]
+def _allocator_fix(message: Message, cause: Cause) -> str:
+    fix = SMALLER_BATCH if cause in (Cause.TENSORS, Cause.UNKNOWN) else causes.REMEDIES[cause]
     if message.rejected:
         return f"{fix} Without throw_on_cudamalloc_oom the allocator would first empty its cache and retry."
     if _is_capped(message):
@@ -201,12 +214,12 @@ def _others(message: Message, outside: int | None) -> int | None:
     return min(sum(listed), outside)
 
 
-def _judge(message: Message, outside: int | None, others: int | None) -> tuple[str, list[str]]:
+def _judge(message: Message, outside: int | None, others: int | None) -> tuple[Cause, list[str]]:
     request, capacity, cached = message.requested, message.capacity, message.cached
     if message.absurd:
-        return "request", ["More than an exabyte was requested, so a size is corrupt or has overflowed."]
+        return Cause.REQUEST, ["More than an exabyte was requested, so a size is corrupt or has overflowed."]
     if request is None:
-        return "unknown", ["The GPU ran out of memory. This message gives no figures."]
+        return Cause.UNKNOWN, ["The GPU ran out of memory. This message gives no figures."]
     where = "the GPU" if message.device is None else f"GPU {message.device}"
     sentences = [f"A request for {size(request)} failed on {where}."]
     if request in _SEGMENTS and message.by_segments:
@@ -214,24 +227,31 @@ def _judge(message: Message, outside: int | None, others: int | None) -> tuple[s
             f"That is a whole segment, which the allocator asks for to hold {_SEGMENTS[request]}."
         )
     if message.rejected:
-        return "unknown", [*sentences, "The allocator rejected it, as it would exceed the process's limit."]
+        return Cause.UNKNOWN, [
+            *sentences,
+            "The allocator rejected it, as it would exceed the process's limit.",
+        ]
     if _is_capped(message):
         sentences.append(f"The process may use only {size(message.allowed)}.")
     if reason := _why_never_fits(message, request, outside):
-        return "request", [*sentences, reason]
+        return Cause.REQUEST, [*sentences, reason]
     if capacity is None or message.allocated is None:
-        return "unknown", [*sentences, "The message is cut off before the figures that would show why."]
+        return Cause.UNKNOWN, [*sentences, "The message is cut off before the figures that would show why."]
     if message.free is None:
         held = f"Of {size(capacity)}, PyTorch has allocated {size(message.allocated)}."
         full = message.allocated + request > capacity
-        return "tensors" if full else "unknown", [*sentences, held, "The message does not say what is free."]
+        return Cause.TENSORS if full else Cause.UNKNOWN, [
+            *sentences,
+            held,
+            "The message does not say what is free.",
+        ]
 
     reserved = message.allocated + (cached or 0)
     room = message.free if message.allowed is None else min(message.free, max(message.allowed - reserved, 0))
     shortfall = max(request - room, 0)
     sentences += _holdings(message, outside, others)
     if shortfall == 0 and message.source == "xpu" and request > _XPU_LARGEST_BLOCK:
-        return "request", [*sentences, "There was room, but many Intel GPUs allow no block above 4 GiB."]
+        return Cause.REQUEST, [*sentences, "There was room, but many Intel GPUs allow no block above 4 GiB."]
     if shortfall == 0:
         sentences.append(
             "The request should have fitted in the free memory, so the driver refused it for another reason: "
@@ -245,14 +265,14 @@ def _judge(message: Message, outside: int | None, others: int | None) -> tuple[s
     elif cached is not None:
         sentences.append(f"Fragmentation is not the cause: only {size(cached)} are cached.")
     if room == message.free and shortfall and (others or 0) >= max(causes.HOG_SHARE * capacity, shortfall):
-        return "other-process", sentences
+        return Cause.OTHER_PROCESS, sentences
     beyond = (outside or 0) * (room == message.free)
     if beyond >= max(causes.OUTSIDE_SHARE * capacity, shortfall, cached or 0):
-        return "outside", sentences
+        return Cause.OUTSIDE, sentences
     if fragmented or shortfall == 0:
-        return "fragmentation" if fragmented else "unknown", sentences
+        return Cause.FRAGMENTATION if fragmented else Cause.UNKNOWN, sentences
     sentences.append("The message cannot tell whether the tensors are a leak, fixed cost or activations.")
-    return "tensors", sentences
+    return Cause.TENSORS, sentences
 
 
 def _why_never_fits(message: Message, request: int, outside: int | None) -> str | None:

@@ -19,6 +19,7 @@ from memviewer.store.core.run import Run
 from memviewer.store.core.tables import Rows
 from recorder.format.caching import SMALL_BLOCK, SMALL_SEGMENT
 from recorder.format.objects import CATEGORIES
+from recorder.format.timeline import Ending
 
 FIXED = ("parameter", "gradient", "optimizer")
 """The categories that do not depend on the batch."""
@@ -55,7 +56,7 @@ class Failure:
         self.capped = bool(self.limit and self.usable and self.limit < 0.99 * self.usable)
 
         process = device.process
-        went_on = process is not None and (process.ended == "exit" or process.steps > (self.step or 0))
+        went_on = process is not None and (process.ended == Ending.EXIT or process.steps > (self.step or 0))
         self.survived = run.kind != "snapshot" and (not last or went_on)
         self._read_place(run, row)
 

@@ -11,10 +11,11 @@ import numpy as np
 
 from memviewer.analysis.allocator import causes
 from memviewer.analysis.allocator.blame import Blame, blame
+from memviewer.analysis.allocator.causes import Cause
 from memviewer.analysis.allocator.facts import known, own_frame, sites_of
 from memviewer.analysis.allocator.failure import Device, Failure
 from memviewer.analysis.allocator.fragmentation import fragmentation
-from memviewer.analysis.common.finding import Finding, Site
+from memviewer.analysis.common.finding import Finding, Severity, Site
 from memviewer.common.units import format_bytes as size
 from memviewer.store.allocator import ALLOCATED
 from memviewer.store.core.run import Run
@@ -22,10 +23,10 @@ from recorder.format import Frame
 from recorder.format.objects import CATEGORIES
 
 _BLAMED_CATEGORIES = {
-    "activations": ("activation",),
-    "retained-graph": ("activation",),
-    "tensors": ("other",),
-    "leak": ("activation", "other"),
+    Cause.ACTIVATIONS: ("activation",),
+    Cause.RETAINED_GRAPH: ("activation",),
+    Cause.TENSORS: ("other",),
+    Cause.LEAK: ("activation", "other"),
 }
 _MOST_LINES = 3
 _MINOR_LINE = 0.1
@@ -46,8 +47,7 @@ class PostMortem:
     allocated_bytes: int | None
     reserved_bytes: int | None
     free_bytes: int | None
-    cause: str
-    """A key of `causes.TITLES`."""
+    cause: Cause
     summary: str
     fix: str
     figures: tuple[tuple[str, int | None], ...]
@@ -69,7 +69,7 @@ class PostMortem:
 
 def ooms(run: Run, findings: Sequence[Finding]) -> list[PostMortem]:
     """One for each failed allocation, oldest first. The leaks among `findings` are possible causes."""
-    leaks = [finding for finding in findings if finding.severity == "leak"]
+    leaks = [finding for finding in findings if finding.severity == Severity.LEAK]
     rows = run.table("ooms")
     last = {process: number for number, process in enumerate(rows["process"].tolist())}
     keys = rows[["process", "device"]].tolist()
@@ -87,7 +87,7 @@ def _examine(run: Run, row: Any, failure: Failure, leaks: list[Finding]) -> Post
         summary += (
             f" The process may use only {size(failure.limit)}, through set_per_process_memory_fraction."
         )
-    if found.cause == "unknown" and run.kind != "snapshot":
+    if found.cause == Cause.UNKNOWN and run.kind != "snapshot":
         fix = causes.UNKNOWN_IN_RECORDING
     return PostMortem(
         process=failure.process,
@@ -133,7 +133,7 @@ def _blamed_lines(run: Run, failure: Failure, found: Blame) -> tuple[Site, ...]:
     state = failure.state
     if found.leak and found.leak.sites:
         return found.leak.sites
-    if state is not None and found.cause == "fragmentation":
+    if state is not None and found.cause == Cause.FRAGMENTATION:
         pins = fragmentation(run, failure.process, state).pins
         return tuple(pin.site for pin in pins[:_MOST_LINES] if pin.site)
     if state is None or found.cause not in _BLAMED_CATEGORIES:

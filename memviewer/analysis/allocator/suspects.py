@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from memviewer.analysis.allocator.failure import Failure
-from memviewer.analysis.common.finding import Finding
+from memviewer.analysis.common.finding import Finding, Kind, Severity
 from memviewer.store.core.run import Run
 
 _LARGE_SHARE, _SMALL_SHARE = 0.10, 0.01
@@ -64,8 +64,8 @@ def _early_leak(run: Run, failure: Failure, in_use: int) -> Finding | None:
     if len(ends) - 1 - rising < _RISES or ends[-1] - ends[rising] < _LARGE_SHARE * in_use:
         return None
     return Finding(
-        severity="leak",
-        kind="tensor-accumulation",
+        severity=Severity.LEAK,
+        kind=Kind.TENSOR_ACCUMULATION,
         summary="",
         fix="Look for what each step keeps: outputs or losses that are stored without .detach() or .item().",
         holder=_grown_holder(run, failure, int(steps[rising]), ends[-1] - ends[rising]),

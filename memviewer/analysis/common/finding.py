@@ -4,7 +4,35 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-SEVERITIES = ("leak", "warning", "note")
+from recorder.format.schema import TextEnum
+
+
+class Severity(TextEnum):
+    LEAK = "leak"
+    WARNING = "warning"
+    NOTE = "note"
+
+
+class Kind(TextEnum):
+    RETAINED_GRAPH = "retained-graph"
+    TENSOR_ACCUMULATION = "tensor-accumulation"
+    VIEW_PINS_STORAGE = "view-pins-storage"
+    REFERENCE_CYCLE = "reference-cycle"
+    PYTHON_HEAP = "python-heap"
+    COPY_ON_WRITE = "copy-on-write"
+    NATIVE = "native"
+    FIXED_COST = "fixed-cost"
+    PERIODIC = "periodic"
+    BOUNDED = "bounded"
+    FRAGMENTATION = "fragmentation"
+    OOM = "oom"
+    KILLED = "killed"
+    EXIT = "exit"
+    CONTENTION = "contention"
+
+
+SEVERITIES = tuple(Severity)
+"""Worst first."""
 CATEGORY_WORDS = ("parameters", "gradients", "optimizer state", "activations", "other tensors")
 """The labels of `figures` for the format's `CATEGORIES`, in their order."""
 
@@ -25,8 +53,8 @@ class Site:
 class Finding:
     """Sizes are bytes, and what is unknown is None."""
 
-    severity: str
-    kind: str
+    severity: Severity
+    kind: Kind
     summary: str
     """What is going on, in a sentence or two."""
     fix: str | None = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from memviewer.analysis.common.finding import Kind
 from memviewer.analysis.leaks.evidence import storing_lines, variable
 from memviewer.analysis.leaks.growth import Growth
 from memviewer.analysis.leaks.history import Track
@@ -18,10 +19,10 @@ def what(growth: Growth) -> str:
         return (
             f"{size} in cycles from a tensor through its .grad and that gradient's graph, which gc cannot see"
         )
-    if growth.kind == "view-pins-storage":
+    if growth.kind == Kind.VIEW_PINS_STORAGE:
         used = format_bytes(max(growth.size - int(last["pinned_bytes"]), 0))
         return f"views of {used} keep alive the {size} that they were cut from"
-    if growth.kind == "retained-graph":
+    if growth.kind == Kind.RETAINED_GRAPH:
         parts = counted(int(last["nodes"]), "node")
         if growth.share("saved_bytes") > 0.05:
             parts += f" and {format_bytes(int(last['saved_bytes']))} of saved tensors"
@@ -31,7 +32,7 @@ def what(growth: Growth) -> str:
             f"autograd graphs kept alive by {counted(int(last['attached']), 'tensor')} with a grad_fn: "
             f"{parts}"
         )
-    if growth.kind == "tensor-accumulation":
+    if growth.kind == Kind.TENSOR_ACCUMULATION:
         return (
             f"{tensors} that are never released: {size}"
             if last["tensors"] > 1
@@ -48,11 +49,11 @@ def fix(growth: Growth, feeds_loss: bool | None) -> str:
     name = variable(growth.track)
     if special := _by_holder(growth, name):
         return special
-    if growth.kind == "view-pins-storage":
+    if growth.kind == Kind.VIEW_PINS_STORAGE:
         how = ".copy()" if any(inner.type == "ndarray" for inner in growth.trail) else ".clone()"
         detach = " Add .detach() if no loss is computed from it." if growth.rate_of("attached") > 0 else ""
         return f"Store a {how} of the slice in {name}, so that the rest of its storage is freed.{detach}"
-    if growth.kind == "retained-graph":
+    if growth.kind == Kind.RETAINED_GRAPH:
         return _graph_fix(growth, name, feeds_loss)
     if growth.track.last["items"] < 0:
         return (
@@ -127,7 +128,7 @@ def _by_holder(growth: Growth, name: str) -> str | None:
             f"The default of the argument {track.name.split()[-1]} is made once, and shared by all "
             "calls. Use None, or keep only its latest items."
         )
-    if track.name == ".grad" and growth.kind == "retained-graph":
+    if track.name == ".grad" and growth.kind == Kind.RETAINED_GRAPH:
         return (
             "Each backward(create_graph=True) adds to the graph of the old gradient. Call "
             "zero_grad(set_to_none=True) before it, or use torch.autograd.grad instead."

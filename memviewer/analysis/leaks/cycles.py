@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from memviewer.analysis.common.finding import Finding
+from memviewer.analysis.common.finding import Finding, Kind, Severity
 from memviewer.analysis.leaks import evidence
 from memviewer.analysis.leaks.history import History, Track
 from memviewer.common.units import counted, format_bytes
@@ -51,8 +51,8 @@ def _cycle(track: Track, rate: float) -> Finding:
     size, tensors = int(fullest["retained_bytes"]), counted(int(fullest["tensors"]), "tensor")
     since = track.rows["oldest_step"][0] + 1 if track.rows["oldest_step"][0] >= 0 else track.before
     return Finding(
-        "leak",
-        "reference-cycle",
+        Severity.LEAK,
+        Kind.REFERENCE_CYCLE,
         f"garbage in a reference cycle, up to {format_bytes(size)} in {tensors} at a time. {_WHY}",
         _fix(track.path, inner.name if inner is not track else ""),
         title=f"{format_bytes(rate)} per {'step' if history.by_step else 'second'}",
@@ -100,8 +100,8 @@ def _collected(history: History) -> Iterator[Finding]:
     if rate >= _LEAST_COLLECTED_PER_STEP and 2 * span >= history.process.steps - rows["step"][0]:
         size = int(rows["freed_bytes"].max())
         yield Finding(
-            "leak",
-            "reference-cycle",
+            Severity.LEAK,
+            Kind.REFERENCE_CYCLE,
             f"tensors that only the cyclic collector freed, up to {format_bytes(size)} at a time. {_WHY}",
             "The cycle was gone at each deep sample. Call Recorder.snapshot() inside the step to name it.",
             title=f"{format_bytes(rate)} per step",

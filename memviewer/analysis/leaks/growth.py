@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from memviewer.analysis.common.finding import Kind
 from memviewer.analysis.leaks.evidence import sites
 from memviewer.analysis.leaks.history import History, Track
 from memviewer.analysis.leaks.trend import Trend, classify
@@ -91,16 +92,18 @@ class Growth:
         return even and any(_APPENDS.search(site.source or "") for site in sites([self.track])[:1])
 
     @cached_property
-    def kind(self) -> str:
+    def kind(self) -> Kind:
         if self.track.origin in ("cycle", "grad-cycle"):
-            return "reference-cycle"
+            return Kind.REFERENCE_CYCLE
         if self.share("pinned_bytes") >= 0.6:
-            return "view-pins-storage"
+            return Kind.VIEW_PINS_STORAGE
         unwalked = self.rate_of("attached") > 0 and self.rate_of("nodes") <= 0
         if unwalked or self.share("saved_bytes", "node_bytes") >= 0.2:
-            return "retained-graph"
+            return Kind.RETAINED_GRAPH
         return (
-            "tensor-accumulation" if self.share("tensor_bytes") > 0.3 or self._only_tensors else "python-heap"
+            Kind.TENSOR_ACCUMULATION
+            if self.share("tensor_bytes") > 0.3 or self._only_tensors
+            else Kind.PYTHON_HEAP
         )
 
     @property
@@ -132,7 +135,7 @@ class Growth:
                 break
             trail.append(largest)
         # The inside of a library's objects means nothing to the user.
-        return trail[:2] if self.track.origin == "library" and self.kind == "python-heap" else trail
+        return trail[:2] if self.track.origin == "library" and self.kind == Kind.PYTHON_HEAP else trail
 
 
 def _trend(track: Track) -> Trend:

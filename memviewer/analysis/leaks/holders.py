@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from memviewer.analysis.common.finding import Finding
+from memviewer.analysis.common.finding import Finding, Kind, Severity
 from memviewer.analysis.leaks import advice, evidence
 from memviewer.analysis.leaks.growth import Growth, growths
 from memviewer.analysis.leaks.history import History
@@ -74,7 +74,7 @@ def _related(growths: list[Growth]) -> list[list[Growth]]:
     return groups
 
 
-def _cited(group: list[Growth], severity: str, kind: str, title: str, summary: str) -> Finding:
+def _cited(group: list[Growth], severity: Severity, kind: Kind, title: str, summary: str) -> Finding:
     first = group[0]
     track, run = first.track, first.track.history.run
     others = [growth.trail[-1].path for growth in group[1:]]
@@ -82,7 +82,7 @@ def _cited(group: list[Growth], severity: str, kind: str, title: str, summary: s
     others += [
         run.text(inner.last["also"]) for inner in (first.trail[1:] or first.trail) if inner.last["also"]
     ][:1]
-    chained = first.kind == "retained-graph" and not first.gains_items
+    chained = first.kind == Kind.RETAINED_GRAPH and not first.gains_items
     return Finding(
         severity,
         kind,
@@ -120,7 +120,7 @@ def _pace(group: list[Growth]) -> str:
 def _leak(group: list[Growth], feeds_loss: bool | None) -> Finding:
     first = group[0]
     history = first.track.history
-    finding = _cited(group, "leak", first.kind, _pace(group), advice.what(first))
+    finding = _cited(group, Severity.LEAK, first.kind, _pace(group), advice.what(first))
     rate = sum(growth.rate for growth in group)
     speed = evidence.rates(history, rate, first.since, finding.device or "cpu", first.trend.steady)
     more = f" The same goes for {counted(len(group) - 1, 'other holder')}." if len(group) > 1 else ""
@@ -148,17 +148,17 @@ def _bounded(group: list[Growth]) -> Finding:
     else:
         title, end = format_bytes(full), f"its bound of {first.bound:,} items: about {format_bytes(full)}"
     summary = f"{name} grows by {_pace(group)}, up to {end}."
-    finding = _cited(group, "note", "bounded", f"A buffer is filling, up to {title}", summary)
+    finding = _cited(group, Severity.NOTE, Kind.BOUNDED, f"A buffer is filling, up to {title}", summary)
     left = evidence.bytes_left(
         first.track.history.run, first.track.history.process.index, finding.device or "cpu"
     )
     if left is not None and full - (finding.bytes or 0) > left:
         title = f"A buffer will not fit: {format_bytes(full)} when full, {format_bytes(left)} left"
         fix = f"Lower the bound of {name}, or store less for each item, such as uint8 frames."
-        finding = replace(finding, severity="warning", title=title, fix=fix, bytes_left=left)
-    if first.kind in ("retained-graph", "view-pins-storage"):
+        finding = replace(finding, severity=Severity.WARNING, title=title, fix=fix, bytes_left=left)
+    if first.kind in (Kind.RETAINED_GRAPH, Kind.VIEW_PINS_STORAGE):
         summary = f"{finding.summary} Most of that is {advice.what(first)}."
-        finding = replace(finding, severity="warning", summary=summary, fix=advice.fix(first, None))
+        finding = replace(finding, severity=Severity.WARNING, summary=summary, fix=advice.fix(first, None))
     return finding
 
 
@@ -168,7 +168,7 @@ def _settled(group: list[Growth]) -> Finding:
     when = f" by step {track.x[first.trend.end]:,.0f}" if track.history.by_step else ""
     bound = f" It is bounded at {track.last['bound']:,} items." if track.last["bound"] > 0 else ""
     summary = f"{evidence.variable(track)} grew to {size}{when} and has levelled off.{bound}"
-    return _cited(group, "note", "bounded", f"Growth that has ended, at {size}", summary)
+    return _cited(group, Severity.NOTE, Kind.BOUNDED, f"Growth that has ended, at {size}", summary)
 
 
 def _released(group: list[Growth]) -> Finding:
@@ -178,7 +178,7 @@ def _released(group: list[Growth]) -> Finding:
         f"{evidence.variable(track)} fills up to {format_bytes(peak)} or more, and the program empties it "
         "again."
     )
-    finding = _cited(group, "note", "periodic", f"{format_bytes(peak)} comes and goes", summary)
+    finding = _cited(group, Severity.NOTE, Kind.PERIODIC, f"{format_bytes(peak)} comes and goes", summary)
     fullest = track.rows[track.rows["retained_bytes"].argmax()]
     return replace(finding, bytes=peak, **evidence.moment(track.history, int(fullest["sample"])))
 
@@ -188,7 +188,7 @@ def _larger(group: list[Growth]) -> Finding:
         f"{evidence.variable(group[0].track)} gets larger by {_pace(group)}, but holds nothing from earlier "
         "steps. Inputs that get longer do this."
     )
-    return _cited(group, "note", "periodic", "Each step needs more than the one before", summary)
+    return _cited(group, Severity.NOTE, Kind.PERIODIC, "Each step needs more than the one before", summary)
 
 
 def _curve(group: list[Growth]) -> Finding:
@@ -196,7 +196,7 @@ def _curve(group: list[Growth]) -> Finding:
         f"{evidence.variable(group[0].track)} gains {_pace(group)} of plain numbers, as a log of losses "
         "does. That is harmless."
     )
-    return _cited(group, "note", "bounded", "A list of numbers grows slowly", summary)
+    return _cited(group, Severity.NOTE, Kind.BOUNDED, "A list of numbers grows slowly", summary)
 
 
 _NOTES = {"bounded": _bounded, "released": _released, "settled": _settled, "larger": _larger, "curve": _curve}

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from memviewer.analysis.common.finding import CATEGORY_WORDS, Finding
+from memviewer.analysis.common.finding import CATEGORY_WORDS, Finding, Kind, Severity
 from memviewer.analysis.common.holder_tree import lies_under
 from memviewer.analysis.leaks import evidence
 from memviewer.analysis.leaks.history import History, Track
@@ -39,8 +39,8 @@ def episodes(before_backward: History, leaking: set[str]) -> Iterator[Finding]:
         fullest = track.rows[track.rows["retained_bytes"].argmax()]
         size, name = int(fullest["retained_bytes"]), evidence.variable(track)
         yield Finding(
-            "note",
-            "periodic",
+            Severity.NOTE,
+            Kind.PERIODIC,
             f"Within an episode {name} piles up the graphs of {counted(int(fullest['attached']), 'tensor')}. "
             "Backward needs them, and they are released after it. This is no leak.",
             "Do not detach these: that would stop learning. To lower the peak, update after fewer "
@@ -117,7 +117,7 @@ def _breakdown(run: Run, usage: Rows, top: np.void, whole_run: bool) -> Finding:
     if 2 * fixed >= peak and fixed >= activations:
         parts = [label for label in CATEGORY_WORDS[:3] if sizes[label]]
         named = " and ".join(filter(None, (", ".join(parts[:-1]), parts[-1]))).capitalize()
-        kind, title = "fixed-cost", f"{named} take {fixed / peak:.0%} {where}"
+        kind, title = Kind.FIXED_COST, f"{named} take {fixed / peak:.0%} {where}"
         summary = (
             f"{named} take {format_bytes(fixed)} whatever the batch size, so a smaller batch won't help much."
         )
@@ -126,12 +126,12 @@ def _breakdown(run: Run, usage: Rows, top: np.void, whole_run: bool) -> Finding:
         )
     elif other > max(activations, sizes[_UNSAMPLED]):
         holder = _largest_holder(run, top)
-        kind, title = "bounded", f"Stored tensors take {other / peak:.0%} {where}"
+        kind, title = Kind.BOUNDED, f"Stored tensors take {other / peak:.0%} {where}"
         summary = f"{format_bytes(other)} is in tensors that are not the model's, such as data and buffers."
         fix = None
     else:
         kind, title = (
-            "periodic",
+            Kind.PERIODIC,
             f"Activations and temporaries take {(activations + sizes[_UNSAMPLED]) / peak:.0%} {where}",
         )
         summary = "They are made and released within each step, and grow with the batch size."
@@ -139,7 +139,7 @@ def _breakdown(run: Run, usage: Rows, top: np.void, whole_run: bool) -> Finding:
             "To need less: a smaller batch with gradient accumulation, autocast or activation checkpointing."
         )
     return Finding(
-        "note",
+        Severity.NOTE,
         kind,
         summary,
         fix,

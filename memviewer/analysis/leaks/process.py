@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from memviewer.analysis.common.finding import Finding
+from memviewer.analysis.common.finding import Finding, Kind, Severity
 from memviewer.analysis.common.native_sites import native_sites
 from memviewer.analysis.leaks import evidence
 from memviewer.analysis.leaks.history import History, Track
@@ -91,13 +91,13 @@ def findings(history: History, explained: float) -> Iterator[Finding]:
     elif (unused := counters.climbing(free, _LEAST_UNUSED)) and free is not None:
         finding = _fragmentation(history, *unused, int(free[-1]))
         # A leak's blocks are what keeps the holes apart.
-        yield replace(finding, severity="note", fix="Fix the leak first.") if explained else finding
+        yield replace(finding, severity=Severity.NOTE, fix="Fix the leak first.") if explained else finding
     elif counters.climbing(rss - data, _LEAST_UNUSED) and not copied:
         yield _filling(history, *resident)
 
 
 def _finding(
-    history: History, severity: str, kind: str, rate: float, since: float, summary: str, fix: str
+    history: History, severity: Severity, kind: Kind, rate: float, since: float, summary: str, fix: str
 ) -> Finding:
     began = history.x[0] if since <= history.x[0] + np.ptp(history.x) / 5 else since
     return Finding(
@@ -123,7 +123,7 @@ def _copy_on_write(history: History, rate: float, since: float) -> Finding:
         "Hold the dataset in a few numpy arrays or tensors, not in a list or dict of many Python objects. "
         "Strings fit into one array of fixed width, or one byte buffer with offsets."
     )
-    finding = _finding(history, "leak", "copy-on-write", rate, since, summary, fix)
+    finding = _finding(history, Severity.LEAK, Kind.COPY_ON_WRITE, rate, since, summary, fix)
     many = [t for t in history.tracks if t.last["items"] >= 1000 and not t.multiplies]
     largest = max(many, key=lambda track: track.last["python_bytes"], default=None)
     if largest is None or largest.last["python_bytes"] < (finding.bytes or 0) / 4:
@@ -144,7 +144,7 @@ def _unexplained(counters: _Counters, rate: float, since: float, sure: bool) -> 
             "Look for a list, dict, logger or figure that the loop adds to. `memviewer run --native` gives "
             "lines. If a gc.collect() now and then stops it, it is garbage in cycles, as closed figures are."
         )
-        finding = _finding(history, "leak", "python-heap", rate, since, summary, fix)
+        finding = _finding(history, Severity.LEAK, Kind.PYTHON_HEAP, rate, since, summary, fix)
     else:
         summary = (
             "memory that is in no tensor, autograd graph or Python object: native code holds it, often as "
@@ -155,7 +155,7 @@ def _unexplained(counters: _Counters, rate: float, since: float, sure: bool) -> 
             "kernels for each (ONEDNN_PRIMITIVE_CACHE_CAPACITY bounds oneDNN's). Close environments, files "
             "and figures. `memviewer run --native` gives the lines."
         )
-        finding = _finding(history, "leak", "native", rate, since, summary, fix)
+        finding = _finding(history, Severity.LEAK, Kind.NATIVE, rate, since, summary, fix)
     finding = replace(finding, sites=native_sites(history.run, history.process.index))
     if suspect := _suspect(history):
         note = f"probably: its {suspect.last['items']:,} items could not be measured in full"
@@ -166,7 +166,7 @@ def _unexplained(counters: _Counters, rate: float, since: float, sure: bool) -> 
     summary = (
         f"{finding.summary} This malloc gives no statistics, so it may also be memory that it holds free."
     )
-    return replace(finding, severity="warning", title=f"RSS grows by {finding.title}", summary=summary)
+    return replace(finding, severity=Severity.WARNING, title=f"RSS grows by {finding.title}", summary=summary)
 
 
 def _suspect(history: History) -> Track | None:
@@ -190,7 +190,7 @@ def _fragmentation(history: History, rate: float, since: float, free: int) -> Fi
         "Keep small results as Python numbers, or in one tensor that is made in advance. "
         "MALLOC_MMAP_THRESHOLD_=65536, or a preloaded jemalloc, returns large blocks to the system."
     )
-    finding = _finding(history, "warning", "fragmentation", rate, since, summary, fix)
+    finding = _finding(history, Severity.WARNING, Kind.FRAGMENTATION, rate, since, summary, fix)
     return replace(finding, title=f"malloc fragments by {finding.title}", bytes=free)
 
 
@@ -199,7 +199,7 @@ def _filling(history: History, rate: float, since: float) -> Finding:
         "RSS grows, but nothing more is allocated: memory that was set aside earlier, such as a replay "
         "buffer from np.zeros or a mapped file, is being touched. That ends when all of it has been."
     )
-    finding = _finding(history, "note", "bounded", rate, since, summary, "")
+    finding = _finding(history, Severity.NOTE, Kind.BOUNDED, rate, since, summary, "")
     return replace(
         finding, title=f"RSS grows by {finding.title} into memory set aside", fix=None, steps_left=None
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from memviewer.analysis import overview
-from memviewer.analysis.common.finding import Finding
+from memviewer.analysis.common.finding import Finding, Kind
 from memviewer.analysis.common.holder_tree import find, holder_tree
 from memviewer.common.errors import MemviewerError
 from memviewer.common.units import counted, format_bytes, format_change
@@ -48,7 +48,9 @@ def page_inputs(view: View) -> tuple[object, ...]:
 def describe(view: View) -> Page:
     page, pick = Page(view.dark), view.pick
     if isinstance(pick, TimelineMark) and pick.kind == "oom":
-        ooms = (f for f in view.findings or () if f.kind == "oom" and f.process in (None, view.subject.index))
+        ooms = (
+            f for f in view.findings or () if f.kind == Kind.OOM and f.process in (None, view.subject.index)
+        )
         pick = next((f for f in ooms if (f.sample, f.event) == (pick.sample, pick.event)), pick)
     if isinstance(pick, Finding):
         _finding(page, view, pick)

@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from memviewer.analysis.common.finding import Finding
+from memviewer.analysis.common.finding import Finding, Kind, Severity
 from memviewer.gui.model.state import View
 
 _PANELS = {
-    "fragmentation": "fragmentation",
-    "oom": "fragmentation",
-    "fixed-cost": "flame",
-    "contention": "processes",
-    "copy-on-write": "processes",
+    Kind.FRAGMENTATION: "fragmentation",
+    Kind.OOM: "fragmentation",
+    Kind.FIXED_COST: "flame",
+    Kind.CONTENTION: "processes",
+    Kind.COPY_ON_WRITE: "processes",
 }
 
 
@@ -41,8 +41,8 @@ def at_moment(view: View, sample: int | None, event: int | None = None) -> dict[
 def evidence_for(finding: Finding, view: View) -> dict[str, Any]:
     """`view` already has the finding's process and device."""
     subject = view.subject
-    panel = "leaks" if finding.holder and finding.severity == "leak" else _PANELS.get(finding.kind)
-    if panel is None or (finding.kind == "oom" and subject.device == "cpu"):
+    panel = "leaks" if finding.holder and finding.severity == Severity.LEAK else _PANELS.get(finding.kind)
+    if panel is None or (finding.kind == Kind.OOM and subject.device == "cpu"):
         panel = "leaks" if finding.holder else "timeline" if subject.device == "cpu" else "ledger"
     changes = {"pick": finding, "holder": finding.holder, "panel": panel, "range": view.extent, "span": None}
     moment = at_moment(view, finding.sample, finding.event)

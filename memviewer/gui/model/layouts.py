@@ -19,6 +19,7 @@ from memviewer.store.allocator import FREE, State
 from memviewer.store.core.run import Run
 from memviewer.store.core.tables import Rows
 from recorder.format.objects import CATEGORIES
+from recorder.format.timeline import Ending
 
 Mask = npt.NDArray[np.bool_]
 NO_HISTORY = (
@@ -99,7 +100,7 @@ def no_samples(subject: Subject) -> str:
             "A PyTorch snapshot has blocks and stacks, but no tensors, graphs or holders. "
             "To get those, record the program with `memviewer run train.py`."
         )
-    if subject.process.ended == "running" and subject.process.step_source:
+    if subject.process.ended == Ending.RUNNING and subject.process.step_source:
         return "Waiting for the first deep sample."
     return (
         "This process has no deep sample: it was seen from outside only, or ended before the first. "

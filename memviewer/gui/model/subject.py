@@ -14,10 +14,11 @@ from memviewer.gui.model.axes import Axes, Axis, Floats
 from memviewer.store.allocator import allocators
 from memviewer.store.core.run import Process, Run, Series
 from recorder.format import TABLES
+from recorder.format.timeline import Ending
 
 T = TypeVar("T")
 WHOLE_POINTS = 1500
-_NOBODY = Process(0, None, None, "main", "exec", "", None, 0.0, 0, None, "unknown")
+_NOBODY = Process(0, None, None, "main", "exec", "", None, 0.0, 0, None, Ending.UNKNOWN)
 _TRIGGERS = {
     "backward": "before backward",
     "timer": "on a timer",
@@ -196,7 +197,7 @@ class Subject:
         for row in run.table("gaps", self.index):
             text = f"No {run.text(row['probe'])} from here: {run.text(row['reason'])}"
             marks.append(TimelineMark("gap", text, row["step"], row["time"]))
-        if self.process.ended in ("exception", "killed"):
+        if self.process.ended in (Ending.EXCEPTION, Ending.KILLED):
             ending = describe_ending(run, self.process)
             marks.append(TimelineMark("end", ending, self.process.steps, self.axes.origin + self.seconds))
         return marks
@@ -212,11 +213,11 @@ def describe_ending(run: Run, process: Process) -> str:
     code, signal = (int(rows[name].max(initial=-1)) for name in ("code", "signal"))
     detail = next(filter(None, map(run.text, rows["detail"])), "an exception")
     return {
-        "running": "Running",
-        "exit": f"Exited with code {code}" if code > 0 else "Finished",
-        "exception": f"Ended by {detail}",
-        "oom": "Ran out of memory",
-        "killed": f"Killed by signal {signal}" if signal > 0 else "Killed",
+        Ending.RUNNING: "Running",
+        Ending.EXIT: f"Exited with code {code}" if code > 0 else "Finished",
+        Ending.EXCEPTION: f"Ended by {detail}",
+        Ending.OOM: "Ran out of memory",
+        Ending.KILLED: f"Killed by signal {signal}" if signal > 0 else "Killed",
     }.get(process.ended, "Stopped, with no record of how")
 
 
@@ -226,7 +227,12 @@ def describe_run(subject: Subject) -> str:
         return f"PyTorch snapshot, {counted(subject.trace.length if subject.trace else 0, 'event')}"
     mains = [process for process in subject.processes if leads(process)] or [subject.process]
     worst = min(
-        mains, key=lambda process: (process.ended != "running", process.ended == "exit", not process.steps)
+        mains,
+        key=lambda process: (
+            process.ended != Ending.RUNNING,
+            process.ended == Ending.EXIT,
+            not process.steps,
+        ),
     )
     steps = max(process.steps for process in mains)
     return describe_ending(subject.run, worst) + (f" after {counted(steps, 'step')}" if steps else "")

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from PySide6.QtCore import Qt
 
+from memviewer.analysis.common.finding import Severity
 from memviewer.analysis.compare import Comparison, FindingChange, compare
 from memviewer.analysis.differences import Change
 from memviewer.gui.core.session import OpenRuns
@@ -36,7 +37,13 @@ def _section(title: str, changes: Iterable[Change]) -> list[Row]:
 
 def _finding_row(number: int, change: FindingChange) -> Row:
     finding = change.finding
-    ink = "text" if finding.severity == "note" else "good" if change.status == "gone" else finding.severity
+    ink = (
+        "text"
+        if finding.severity == Severity.NOTE
+        else "good"
+        if change.status == "gone"
+        else finding.severity
+    )
     holder = finding.holder or ""
     text = f"{finding.severity}: {finding.title or finding.kind}   {holder}"
     return Row(number, (change.status, text), change, tip=finding.summary, ink=ink, aside=len(holder))
@@ -77,7 +84,7 @@ class Compare(Panel[Comparison]):
     def present(self, data: Comparison) -> None:
         self.caption.say(f"{self._before.name} \u2192 {self._after.name}: {data.summary}")
         if not self.state.touched:
-            leaks = (change.finding for change in data.findings if change.finding.severity == "leak")
+            leaks = (change.finding for change in data.findings if change.finding.severity == Severity.LEAK)
             first = next(leaks, None)
             self.state.change(holder=first.holder if first else None)
         self.findings.fill(

@@ -14,7 +14,7 @@ from PySide6.QtWidgets import (
 )
 
 from memviewer.analysis import overview
-from memviewer.analysis.common.finding import Finding
+from memviewer.analysis.common.finding import Finding, Severity
 from memviewer.analysis.common.process_groups import process_label
 from memviewer.gui.core.session import OpenRuns
 from memviewer.gui.core.theme import font, paint
@@ -44,7 +44,7 @@ def _verdict(view: View) -> str:
         return "Analysing…"
     if dead := overview.died_of_memory(view.subject.run):
         return f"The program {overview.memory_ending(dead)}."
-    if any(finding.severity == "leak" for finding in view.findings):
+    if any(finding.severity == Severity.LEAK for finding in view.findings):
         return ""
     if reason := overview.why_unjudged(view.subject.run):
         return (
@@ -71,7 +71,7 @@ class _Card(QStyledItemDelegate):
         badge = painter.fontMetrics().horizontalAdvance(severity.upper()) + 8
         parts = (
             (severity.upper(), severity, font(0.85, bold=True), line),
-            (index.data(), "text", font(bold=severity == "leak"), line.adjusted(badge, 0, 0, 0)),
+            (index.data(), "text", font(bold=severity == Severity.LEAK), line.adjusted(badge, 0, 0, 0)),
             (second, "muted", font(0.92), line.translated(0, line.height() + 2)),
         )
         for text, ink, face, where in parts:

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from PySide6.QtCore import Qt
 
-from memviewer.analysis.allocator.fragmentation import FragmentationPanel as Measures
-from memviewer.analysis.allocator.fragmentation import Pin, fragmentation
+from memviewer.analysis.allocator.fragmentation import Fragmentation, Pin, fragmentation
 from memviewer.analysis.allocator.rasters import matching_stacks
 from memviewer.analysis.flame import frame_label
 from memviewer.common.errors import MemviewerError
@@ -130,13 +129,13 @@ class FragmentationPanel(Panel[tuple[Picture, str]]):
         self.view.present(data[0])
         self.caption.say(data[1])
 
-    def _measure(self, view: View) -> tuple[Measures, Moment] | None:
+    def _measure(self, view: View) -> tuple[Fragmentation, Moment] | None:
         if not self.session.jobs.rested():
             return None
         moment = moment_at(view)
         return fragmentation(view.subject.run, view.subject.index, layout_at(view.subject, moment)), moment
 
-    def _present_measures(self, data: tuple[Measures, Moment] | None) -> None:
+    def _present_measures(self, data: tuple[Fragmentation, Moment] | None) -> None:
         if data is not None:
             cpu = self.state.view.subject.device == "cpu"
             self.histogram.present(data[0], cpu)

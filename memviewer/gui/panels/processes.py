@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from memviewer.analysis.common.finding import Severity
 from memviewer.analysis.common.process_groups import find_outlier, group_processes, process_label
 from memviewer.common.errors import MemviewerError
 from memviewer.common.units import counted, format_bytes, format_change
@@ -80,7 +81,7 @@ def _table(view: View) -> tuple[list[Row], str]:
     if view.span is not None:
         low, high = subject.axes.convert(view.span, view.axis, "time") + subject.axes.origin
         between = (low, high)
-    leaking = {n for f in view.findings or () if f.severity == "leak" for n in (f.process, *f.similar)}
+    leaking = {n for f in view.findings or () if f.severity == Severity.LEAK for n in (f.process, *f.similar)}
     groups = group_processes(subject.processes)
     listed = [
         sorted(g.members, key=lambda p: (p.index not in leaking, -p.steps))[:_MOST_MEMBERS] for g in groups

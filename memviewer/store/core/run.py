@@ -15,6 +15,7 @@ from memviewer.store.core.series import Axis, Mask, RowRange, Series, Zoom
 from memviewer.store.core.tables import Rows, Tables
 from recorder.format import TABLES, Frame, Stack
 from recorder.format.masking import masked
+from recorder.format.timeline import Ending
 
 __all__ = ["Axis", "Process", "Run", "Series"]
 
@@ -37,8 +38,7 @@ class Process:
     began: float
     steps: int
     step_source: str | None
-    ended: str
-    """`exit`, `exception`, `oom`, `killed`, `running` or `unknown`."""
+    ended: Ending
 
 
 class Run:
@@ -199,10 +199,10 @@ class Run:
         lasts = order[np.diff(numbers[order], append=np.nan) != 0]
         steps = dict(zip(numbers[lasts].tolist(), counts[lasts].tolist(), strict=True))
         sources = dict(self.tables.read("step_sources")[["process", "source"]].tolist())
-        endings: dict[int, str] = {}
+        endings: dict[int, Ending] = {}
         for index, how in self.tables.read("endings")[["process", "how"]].tolist():
-            if endings.get(index, "unknown") == "unknown":
-                endings[index] = self.text(how)
+            if endings.get(index, Ending.UNKNOWN) == Ending.UNKNOWN:
+                endings[index] = Ending(self.text(how))
         columns = ["process", "pid", "parent_pid", "role", "start", "name", "rank", "time"]
         latest = {row[0]: row for row in self.tables.read("processes")[columns].tolist()}
         return [
@@ -217,7 +217,7 @@ class Run:
                 began=began,
                 steps=max(steps.get(index, 0), 0),
                 step_source=self.text(sources[index]) if index in sources else None,
-                ended=endings.get(index) or ("running" if self.live else "unknown"),
+                ended=endings.get(index) or (Ending.RUNNING if self.live else Ending.UNKNOWN),
             )
             for index, pid, parent_pid, role, start, name, rank, began in map(
                 latest.__getitem__, sorted(latest)
