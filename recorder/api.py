@@ -131,5 +131,8 @@ def export_snapshot(path: str | os.PathLike[str] = "snapshot.h5", label: str = "
 def _number(value: Any) -> float:
     try:
         return float(value.item() if hasattr(value, "item") else value)
-    except Exception:
+    except Exception as error:
+        from .runtime.interruptions import reraise_if_interruption
+
+        reraise_if_interruption(error)
         return math.nan

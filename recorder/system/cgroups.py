@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import math
-import os
-from contextlib import suppress
+
+from ..runtime.interruptions import ignoring
+from .descriptors import exists, read_file
 
 
 def read_text(path: str) -> str:
     """A file of the kernel's; empty where there is none."""
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read().decode("utf-8", "surrogateescape")
-    except OSError:
-        return ""
+    return read_file(path).decode("utf-8", "surrogateescape")
 
 
 def group_folders(pid: int, controller: str, root: str = "") -> tuple[tuple[str, ...], bool]:
@@ -24,8 +21,8 @@ def group_folders(pid: int, controller: str, root: str = "") -> tuple[tuple[str,
     top = f"{root}/sys/fs/cgroup" if unified else f"{root}/sys/fs/cgroup/{controller}"
     parts = [part for part in paths.get("" if unified else controller, "").split("/") if part]
     # A container may see its own group at the top, under a path that is the host's.
-    folders = (os.path.join(top, *parts[:depth]) for depth in range(len(parts), -1, -1))
-    return tuple(filter(os.path.isdir, folders)), unified
+    folders = ("/".join([top, *parts[:depth]]) for depth in range(len(parts), -1, -1))
+    return tuple(filter(exists, folders)), unified
 
 
 def cpu_quota(pid: int, root: str = "") -> float:
@@ -34,7 +31,7 @@ def cpu_quota(pid: int, root: str = "") -> float:
     names = ("cpu.max",) if unified else ("cpu.cfs_quota_us", "cpu.cfs_period_us")
     least = math.inf
     for folder in folders:
-        with suppress(ValueError):  # the files are absent, or say `max`
+        with ignoring(ValueError):  # the files are absent, or say `max`
             quota, period = map(int, " ".join(read_text(f"{folder}/{name}") for name in names).split())
             if quota > 0 and period > 0:
                 least = min(least, quota / period)

@@ -12,6 +12,7 @@ from ..format import Frame
 from ..format.memory_errors import ON_CHIP, Match, classify
 from ..format.timeline import Ending
 from ..runtime.frames import OWN_FOLDER, frame_at
+from ..runtime.interruptions import reraise_if_interruption
 
 FOLLOWED = "\nIt followed: "
 """In `detail`, between the last exception and the memory error behind it."""
@@ -85,7 +86,8 @@ def _memory_error(error: BaseException) -> Match | None:
 def _text(error: BaseException) -> str:
     try:
         message = _shortened(str(error), _LONGEST_READ)
-    except Exception:
+    except Exception as failure:
+        reraise_if_interruption(failure)
         message = ""
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
 

@@ -35,16 +35,6 @@ def unlock(descriptor: int) -> None:
         fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
-def move_high(descriptor: int) -> int:
-    """Renumber a descriptor, so that a program that closes them all will not reuse ours for its own file."""
-    if CAN_LOCK:
-        with suppress(OSError):
-            high = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 700)
-            os.close(descriptor)
-            return high
-    return descriptor
-
-
 def is_on_network(folder: str, mounts: str = "/proc/self/mounts") -> bool:
     """Whether a folder is on a filesystem that may stall. Known on Linux only."""
     folder = os.path.join(os.path.realpath(folder), "")

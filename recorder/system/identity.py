@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-import os
 import sys
 from collections.abc import Iterator
 from typing import Any
 
+from ..runtime.interruptions import reraise_if_interruption
+from ..runtime.unpatched import os
 from .cgroups import cpu_quota
 from .endings import ending, uncaught_error
 
@@ -75,6 +76,7 @@ def facts() -> Iterator[tuple[str, str]]:
     yield "cores", str(cores)
     try:
         yield "cwd", os.getcwd()
-    except FileNotFoundError:
+    except FileNotFoundError as error:
+        reraise_if_interruption(error)
         yield "cwd", ""
     yield from ((f"env.{key}", os.environ[key]) for key in _VARIABLES if key in os.environ)

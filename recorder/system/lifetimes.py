@@ -7,6 +7,8 @@ import struct
 import sys
 from contextlib import suppress
 
+from .descriptors import read_file
+
 _LINUX = sys.platform == "linux"
 _STATE, _THREADS, _START, _EXIT_STATUS = 0, 17, 19, 49  # among the fields of /proc/PID/stat after the name
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8  # Linux 6.15
@@ -14,11 +16,7 @@ _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8  # Linux 6.15
 
 def stat_fields(pid: int) -> list[bytes]:
     """The fields of /proc/PID/stat after the name; none when the process is gone."""
-    try:
-        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-            return file.read(4096).rpartition(b")")[2].split()
-    except OSError:
-        return []
+    return read_file(f"/proc/{pid}/stat", 4096).rpartition(b")")[2].split()
 
 
 def birth(pid: int) -> int:

@@ -289,9 +289,7 @@ def replaces_the_standard_library():
     def spy(name, real):
         def replacement(*args, **kwargs):
             caller = sys_getframe(1)
-            if in_recorder(caller) and not (
-                name == "_thread.get_ident" and "cuda" in caller.f_code.co_filename
-            ):
+            if in_recorder(caller):
                 calls.add(name)
             return real(*args, **kwargs)
 

@@ -17,7 +17,7 @@ from .annotate import Annotator
 from .census import Census
 from .graphs import Graphs
 from .libraries import Libraries
-from .roots import LIBRARY_COST, Root, UserModules, handled_errors, roots, running_frames
+from .roots import LIBRARY_COST, Root, UserModules, roots, running_frames
 from .search import Search, graph_subject
 from .storages import Storages
 from .tree import Holder, descend, dismantle
@@ -105,8 +105,6 @@ class Objects(Probe):
         search = Search(Storages(self._locate), sample.deadline, frames)
         self._sweep_libraries(sample)
         names = [*roots(frames, namespaces), *self._libraries.roots(), *self._census.roots()]
-        if sample.trigger == "oom":
-            names += handled_errors()
         for optimizer in self.host.loop.optimizers.living():
             names.append(
                 Root(f"the {name_of(type(optimizer))} optimizer", optimizer, "library", LIBRARY_COST * 2)

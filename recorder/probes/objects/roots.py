@@ -92,14 +92,10 @@ def roots(frames: list[FrameType], modules: Iterable[dict[str, Any]]) -> Iterato
     for name in ("last_traceback", "last_value"):
         yield Root(f"sys.{name}", getattr(sys, name, None), "user", 2.0)
     # Inside a bare `except`, the exception has no name, and its traceback keeps the frames that failed.
-    yield Root("sys.exception()", interpreter.exc_info()[1], "user", 2.5)
-
-
-def handled_errors() -> Iterator[Root]:
-    """Inside an `except` block, the error's traceback keeps the variables of the calls that failed."""
+    # All threads, since an allocation in backward fails on another thread than the one that handles errors.
     for handled in interpreter._current_exceptions().values():
         error = handled[1] if type(handled) is tuple else handled  # a triple before Python 3.12
-        yield Root("the error being handled", error, "user", 3.0)
+        yield Root("sys.exception()", error, "user", 2.5)
 
 
 def _globals(names: dict[str, Any]) -> Iterator[Root]:
