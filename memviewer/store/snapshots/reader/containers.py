@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Callable
 from typing import IO, Any, NoReturn
 
-from memviewer.store.snapshots.reader import Refusal
+from . import Refusal
 
 LARGEST = 8 << 30
 """Bytes, after decompression."""

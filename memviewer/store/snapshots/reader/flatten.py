@@ -7,10 +7,10 @@ from array import array
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from memviewer.store.snapshots.reader import Refusal
-from memviewer.store.snapshots.reader.annotations import Scopes, scopes_by_device, step_ends
-from memviewer.store.snapshots.reader.containers import FOREIGN
-from memviewer.store.snapshots.reader.pinned import pinned_history
+from . import Refusal
+from .annotations import Scopes, scopes_by_device, step_ends
+from .containers import FOREIGN
+from .pinned import pinned_history
 
 ACTIONS = (
     "",  # any other, such as the marker that each dump leaves

@@ -9,9 +9,9 @@ import os
 import sys
 from typing import Any
 
-from memviewer.store.snapshots.reader import Refusal
-from memviewer.store.snapshots.reader.containers import load
-from memviewer.store.snapshots.reader.flatten import flatten
+from . import Refusal
+from .containers import load
+from .flatten import flatten
 
 # Allowances: a fixed part, and a part per byte read. Real snapshots need about 6 bytes a byte.
 _MEMORY, _MEMORY_PER_BYTE = 512 << 20, 40
