@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import runpy
 import shutil
 import subprocess
 import sys
@@ -13,7 +12,7 @@ from typing import Any
 
 import pytest
 
-_HOME = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+import memviewer
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -25,11 +24,9 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
     if item.get_closest_marker("no_leaks") is None:
         yield
         return
-    # By path, and judged by another process: the project may have a module `recorder` of its own.
-    api = runpy.run_path(os.path.join(_HOME, "recorder", "boot", "loader.py"))["load"]("api")
     folder = tempfile.mkdtemp(prefix="memviewer-")
     path = os.path.join(folder, "run.h5")
-    with api.Recorder(path):
+    with memviewer.Recorder(path):
         outcome = yield
     if not os.listdir(folder):
         item.warn(pytest.PytestWarning("no_leaks checked nothing: this process is being recorded already"))

@@ -101,6 +101,34 @@ def test_a_wheel_without_torch_records_a_program_that_has_only_torch_and_opens_t
     assert {"line": 9, "role": "made"}.items() <= leak["sites"][0].items()
 
 
+BESIDE_ITS_OWN = """
+    import sys
+    import memviewer
+    if sys.argv[1] == "before":
+        import recorder
+
+    with memviewer.Recorder("library.h5") as outer, memviewer.Recorder("joined.h5") as inner:
+        kept = []
+        for step in range(80):
+            kept.append(bytearray(1 << 20))
+            inner.step()
+    memviewer.export_snapshot("now.h5")
+    with memviewer.load("library.h5") as run, memviewer.load("now.h5"):
+        print(run.verdict(), run.findings()[0].holder, run.series("rss").step.max())
+    import recorder
+    print(recorder.WHOSE)
+"""
+
+
+@pytest.mark.parametrize("imported", ["before", "after"])
+def test_a_wheel_records_and_loads_beside_a_programs_own_recorder_module(viewer, tmp_path, imported):
+    write_script(tmp_path, "WHOSE = 'mine'", "recorder.py")
+    script = write_script(tmp_path, BESIDE_ITS_OWN)
+    done = execute(viewer.python, script, imported, cwd=tmp_path, env=ALONE)
+    assert done.stdout == "leak global kept[*] 80\nmine\n"
+    assert sorted(path.name for path in tmp_path.glob("*.h5")) == ["library.h5", "now.h5"]
+
+
 def test_the_demo_says_what_it_lacks(viewer, tmp_path):
     done = execute(viewer.memviewer, "demo", cwd=tmp_path, env=ALONE, code=2)
     assert "pip install torch" in done.stderr and not list(tmp_path.iterdir())
