@@ -156,7 +156,7 @@ class Capture:
         self.each_probe("on_growth", device)
 
     def in_turn(self, work: Callable[..., None], *args: Any, wait: float = 0.0) -> bool:
-        """Do the work now, after any that was left. False if the turn was not to be had."""
+        """Do the work now, after any queued work. Returns False if another thread is in the recorder."""
         if self._brief_until:
             wait = max(wait, self._brief_until - time.monotonic())
         return self._turn.take(unnoticed, (self._catch_up, work, args), wait)
@@ -227,7 +227,7 @@ class Capture:
             self._paused_seconds += time.time() - now
 
     def forget(self) -> None:
-        """In a forked child: let go of what is the parent's."""
+        """In a forked child, drop the parent's journal and probes without writing anything."""
         self.closed = True
         self._journal.forget()
         probes, self.probes, self._stepping = self.probes, [], []
@@ -257,7 +257,7 @@ class Capture:
                 self._journal.close()
 
     def _close_probes(self) -> None:
-        """Last first. Each gets its call, also if one is interrupted, or else its hooks would stay."""
+        """Close all probes in reverse order, even if one is interrupted, so that no hook stays."""
         if self.probes:
             probe = self.probes[-1]
             try:

@@ -225,7 +225,7 @@ class Session(Capture):
         self.end(identity.uncaught_error())
 
     def end(self, error: BaseException | None) -> None:
-        """Take a last look, then close."""
+        """Take a last deep sample, then close."""
         if self.closed:
             return
         ending = identity.ending(error)
@@ -298,7 +298,7 @@ def stop(error: BaseException | None = None) -> None:
 
 
 def _importing() -> bool:
-    """Whether a library is being imported. Its half-made modules are no place to search."""
+    """Whether another thread is importing a library, whose half-made modules are unsafe to search."""
     return any(
         frame.f_code.co_name == "<module>"
         and frame.f_globals.get("__name__") != "__main__"

@@ -66,7 +66,7 @@ def differences(before: Run, after: Run) -> tuple[tuple[int | None, int | None],
 
 
 def _of_trainers(run: Run, samples: Any) -> Any:
-    """Forked workers share their parent's tensors, and count steps of their own."""
+    """Leave out forked workers, which share their parent's tensors and count steps of their own."""
     trainers = [p.index for p in run.processes() if leads(p)]
     own = samples[np.isin(samples["process"], trainers)]
     return own if len(own) else samples
@@ -111,7 +111,7 @@ def _lines(run: Run, samples: dict[int, Any]) -> Counter[_Line]:
 
 
 def _line_changes(old: Counter[_Line], new: Counter[_Line]) -> list[Change]:
-    """A line that an edit moved is known again by its text."""
+    """The change in bytes for each line. Lines are matched by their text, since an edit may move them."""
     both = {line.device for line in old if line.file} & {line.device for line in new if line.file}
     moved: Counter[_Line] = Counter()
     by_text: dict[tuple[str, str, str], list[_Line]] = {}

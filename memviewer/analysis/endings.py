@@ -85,7 +85,7 @@ def findings(run: Run) -> list[Finding]:
 
 
 def _endings(run: Run) -> list[_Ending]:
-    """Those that may be worth a word: memory errors as they happened, then the main process's first."""
+    """The endings that may deserve a finding, in the order in which they happened."""
     processes = {process.index: process for process in run.processes()}
     notable: dict[int, _Ending] = {}
     columns = ["process", "time", "how", "signal", "code", "detail", "source", "stack"]
@@ -169,7 +169,7 @@ def _one_for_a_worker_and_its_parent(found: dict[_Ending, Finding]) -> list[Find
 
 
 def _last_look(run: Run, ending: _Ending) -> _Look | None:
-    """The tightest of the last few looks, since memory is freed while a process dies."""
+    """The least free memory in the last few readings, since memory is freed while a process dies."""
     index, end = ending.process.index, ending.time
     times = run.series("watch", "limit_bytes", index, axis="time", points=100).time
     if not len(times):

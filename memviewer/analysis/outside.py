@@ -29,7 +29,7 @@ class DeviceChanges(NamedTuple):
 
 
 def outside_changes(run: Run) -> list[ProcessGrowth]:
-    """Of private memory. It is no verdict: a buffer that fills looks the same as a leak."""
+    """The change in each process's private memory. It is no verdict: a buffer that fills looks the same."""
     return _changes(run, _watched(run), "watch", "private_bytes")
 
 
@@ -51,7 +51,7 @@ def outside_devices(run: Run) -> list[DeviceChanges]:
 
 
 def _watched(run: Run) -> list[Process]:
-    """Only a recorder inside a process knows how it started."""
+    """The processes with no recorder inside. They have no `start`, which only a recorder knows."""
     return [process for process in run.processes() if not process.start]
 
 

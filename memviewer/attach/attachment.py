@@ -85,7 +85,7 @@ class Attachment:
         self.output = writer.output  # the process may have taken the name for a file of its own
 
     def open_window(self) -> None:
-        """In a process of its own, so that nothing that befalls Qt keeps the target from being left."""
+        """Open the window in a process of its own, so that a crash in Qt cannot prevent detaching."""
         self._window = subprocess.Popen(
             [sys.executable, "-m", "memviewer", "open", os.path.abspath(self.output)]
         )
@@ -95,7 +95,7 @@ class Attachment:
             self._window.wait()
 
     def stay(self, seconds: float) -> None:
-        """Until the time is up, the process ends, the window is closed or the user interrupts."""
+        """Block until the time is up, the process ends, the window is closed or the user interrupts."""
         if self._injection and not self._await_recorder(self._injection, seconds):
             return
         say(f"{'close the window or ' if self._window else ''}press Ctrl-C to detach; the process runs on")

@@ -21,7 +21,7 @@ _LEAVING_SECONDS = 15.0
 
 
 def check(process: psutil.Process) -> None:
-    """Refuse, with the remedy, what can be seen not to work before the process is touched."""
+    """Raise an error with its remedy if the injection is sure to fail, before the process is touched."""
     pid, watch = process.pid, "without --inject it is watched from outside"
     if sys.platform != "linux":
         raise MemviewerError(f"--inject works on Linux only; {watch}")
@@ -119,7 +119,7 @@ class Injection:
         return True
 
     def leave(self) -> None:
-        """Call it off, or wait until the recorder has removed its hooks."""
+        """Cancel a pending injection, or wait until the recorder has removed its hooks."""
         with suppress(OSError):
             self._invitation.unlink()
             return

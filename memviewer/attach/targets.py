@@ -1,4 +1,4 @@
-"""What there is to attach to."""
+"""Find the processes that can be attached to."""
 
 from __future__ import annotations
 

@@ -46,19 +46,19 @@ def execute(args: argparse.Namespace) -> int:
     from memviewer.reports.terminal import print_report
     from memviewer.store import open_runs
 
-    with Attachment(args.pid, args.output, args.inject) as visit:
+    with Attachment(args.pid, args.output, args.inject) as attachment:
         if not args.no_window:
             if has_display():
-                visit.open_window()
+                attachment.open_window()
             else:
                 say("no display here; on your own machine, `memviewer open HOST:PATH` shows it live")
-        visit.stay(args.duration or math.inf)
-    (run,) = open_runs([visit.output])
+        attachment.stay(args.duration or math.inf)
+    (run,) = open_runs([attachment.output])
     with run:
         print_report([run], sys.stdout, brief=True)
         _print_outside(run)
     sys.stdout.flush()
-    visit.wait_for_window()
+    attachment.wait_for_window()
     return 0
 
 

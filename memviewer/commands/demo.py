@@ -50,7 +50,7 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _new_folder() -> Path:
-    """Never an earlier one, in which the user may have edited the script."""
+    """Make a new folder. An earlier one is not reused, since the user may have edited the script there."""
     for number in itertools.count(1):
         folder = Path("memviewer-demo" if number == 1 else f"memviewer-demo-{number}")
         try:

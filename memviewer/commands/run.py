@@ -1,4 +1,4 @@
-"""`memviewer run`: record a program that knows nothing of us."""
+"""`memviewer run`: record an unmodified program."""
 
 from __future__ import annotations
 
@@ -118,7 +118,7 @@ def _steps(text: str) -> tuple[int, int]:
 
 
 def _open_window(output: str) -> None:
-    """In a session of its own, so that it stays when the program ends or is interrupted."""
+    """Open the window in a session of its own, so that it stays when the program ends or is interrupted."""
     from memviewer.gui.launch import has_display
 
     if not has_display():

@@ -1,3 +1,3 @@
-"""The release. It stands alone, so that any layer may import it."""
+"""The version number."""
 
 __version__ = "0.1.0"

@@ -37,11 +37,11 @@ def application() -> QApplication:
 
 def settle(window: Window) -> None:
     """Return when all that was asked for has been loaded and painted."""
-    calm = 0
-    while calm < 2:
+    idle_rounds = 0
+    while idle_rounds < 2:
         flags = QEventLoop.ProcessEventsFlag
         QApplication.processEvents(flags.AllEvents if window.idle else flags.WaitForMoreEvents)
-        calm = calm + 1 if window.idle else 0
+        idle_rounds = idle_rounds + 1 if window.idle else 0
 
 
 def save_picture(window: Window, path: str) -> None:

@@ -19,7 +19,7 @@ _WORKERS_LISTED = 8
 
 
 def describe_status(subject: Subject) -> tuple[str, bool]:
-    """And whether a deep sample can be asked for."""
+    """The run's status in words, and whether a deep sample can be requested."""
     run = subject.run
     if control.is_waiting(run):
         return "Waiting: the recorder starts when the process next runs Python code", False
@@ -34,7 +34,7 @@ def describe_status(subject: Subject) -> tuple[str, bool]:
 
 
 def _processes(view: View) -> list[tuple[str, int]]:
-    """Of many alike workers, the latest few and those that matter now."""
+    """The processes to offer. Of many alike workers, only the latest few and the relevant ones."""
     wanted = {view.subject.index, *(finding.process for finding in view.findings or ())}
     return [
         (group.label if len(group.members) == 1 else process_label(process), process.index)

@@ -135,7 +135,7 @@ class Window(QMainWindow):
         self._return()
 
     def _return(self, error: str = "") -> None:
-        """To the run that was open, or else to the welcome."""
+        """Go back to the run that was open, or else to the welcome page."""
         self.loading.advance(0, "")
         self.welcome.present(self.preferences.recent, error)
         self._pages.setCurrentWidget(self.workspace or self.welcome)

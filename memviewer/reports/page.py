@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memviewer.analysis.common.process_groups import leads, process_label
-from memviewer.analysis.common.trend_samples import calm_samples
+from memviewer.analysis.common.trend_samples import trend_samples
 from memviewer.common.units import format_bytes
 from memviewer.common.version import __version__
 from memviewer.reports import wording
@@ -128,18 +128,18 @@ def _charts(run: Run, process: Process) -> Iterator[Chart]:
     triggers = np.array([run.text(trigger) for trigger in samples["trigger"]], str)
     between = samples["sample"][(triggers == "step") & (samples["step"] > 0)]
 
-    def calm(rows: Rows, sizes: NDArray[Any]) -> Rows:
+    def on_trend(rows: Rows, sizes: NDArray[Any]) -> Rows:
         at_exit = np.isin(rows["sample"], samples["sample"][triggers == "exit"])
-        return rows[calm_samples(np.isin(rows["sample"], between), at_exit, sizes)]
+        return rows[trend_samples(np.isin(rows["sample"], between), at_exit, sizes)]
 
     for text in sorted(set(usage["device"].tolist())):
         rows = usage[usage["device"] == text]
         rows = rows[np.all([rows[category] >= 0 for category in CATEGORIES], axis=0)]
-        rows = calm(rows, np.sum([rows[category] for category in CATEGORIES], axis=0))
+        rows = on_trend(rows, np.sum([rows[category] for category in CATEGORIES], axis=0))
         lines = [sampled(category, category, rows) for category in CATEGORIES]
         title = f"Tensors on {run.text(text)}, at deep samples"
         yield Chart(title, axis, lines, format_bytes, 1024, stacked=True)
-    if ((rows := calm(samples, samples["nodes"]))["nodes"] > 0).any():
+    if ((rows := on_trend(samples, samples["nodes"]))["nodes"] > 0).any():
         lines = [sampled("nodes", "accent", rows)]
         yield Chart("Autograd graphs, at deep samples", axis, lines, "{:,.0f}".format)
     lines = [series("step", "muted", "steps", "duration")]

@@ -115,7 +115,7 @@ class MergedTables:
 
 
 class MergedRun(Run):
-    """What needs zoom levels is left to the file that holds the process."""
+    """Several files as one run. Series are read from the zoom levels of the file that holds the process."""
 
     def __init__(self, runs: list[Run]) -> None:
         self._merged, self._runs = MergedTables(runs), runs

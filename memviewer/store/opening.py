@@ -1,4 +1,4 @@
-"""From what the user names to runs."""
+"""Open the sources that the user names, as runs."""
 
 from __future__ import annotations
 

@@ -24,7 +24,7 @@ os.register_at_fork(after_in_child=_changing._at_fork_reinit)  # type: ignore[at
 
 
 def stay(spool: str, viewer: int, born: int) -> None:
-    """Record until the ticket is taken away or the viewer, a process, has ended."""
+    """Record until the viewer removes its ticket file, or until the viewer's process ends."""
     refuse_signals()
     ticket, answer = (spool + os.sep + name for name in (control.TICKET, control.ANSWER))
     while _is_loading("torch") or _is_loading("torch._dynamo"):

@@ -26,7 +26,7 @@ _MOST_QUEUED = 100_000
 
 
 class Journal:
-    """Any thread may call, and so may a signal handler or a finalizer that interrupts a call.
+    """Safe to call from any thread, and from a signal handler or finalizer that interrupts a call.
 
     No call waits for another: it queues its record, and the one that is writing writes that too. Nothing
     here raises but the program's own interruptions. Rows that cannot be written are dropped, with one
@@ -113,7 +113,7 @@ class Journal:
             self._file.close()
 
     def close(self) -> None:
-        """It does not wait for the turn: at worst, two threads write the same bytes to the same place."""
+        """Close without taking the lock. At worst, two threads write the same bytes to the same place."""
         try:
             self._retry_at = 0.0
             if self._gap and not self._writable:

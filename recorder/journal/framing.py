@@ -1,4 +1,4 @@
-"""How a journal lies on disk.
+"""The binary layout of a journal's segments and records.
 
 A journal is a series of segment files. A segment is a series of records, and can be read alone: it starts
 with a HEADER and the LAYOUTs in use. A record is its body's length, the complement of that, the body's
@@ -51,7 +51,7 @@ class SegmentHeader(NamedTuple):
 
 
 def _plain(value: Any) -> Any:
-    """Numbers of numpy and the like."""
+    """Convert numpy's numbers and the like for JSON."""
     return value.__index__() if hasattr(value, "__index__") else float(value)
 
 

@@ -33,7 +33,7 @@ def split(data: bytes) -> tuple[list[bytes], int]:
 
 
 class Tail:
-    """A place in a journal."""
+    """A reader's position in one journal."""
 
     def __init__(self, spool: str, segment: SegmentHeader) -> None:
         self.spool, self.segment, self.offset = spool, segment, 0

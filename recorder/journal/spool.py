@@ -51,7 +51,7 @@ def claim_of(output: str) -> str:
 
 
 def live_of(output: str) -> str:
-    """Without a suffix, so that the program's search for `**/*.h5` does not find it."""
+    """The live file's path. It has no suffix, so the program's search for `**/*.h5` does not find it."""
     return os.path.join(claim_of(output), "live")
 
 
@@ -121,7 +121,7 @@ def is_active(client: str) -> bool:
 
 @contextmanager
 def door(spool: str, seconds: float = 5.0) -> Iterator[bool]:
-    """Keep others from joining or closing the recording. Gives whether it still takes clients."""
+    """Lock the recording against joining and closing. Yields whether it still accepts clients."""
     path = os.path.join(spool, DOOR)
     try:
         descriptor = os.open(path, os.O_RDWR)
@@ -139,7 +139,7 @@ def door(spool: str, seconds: float = 5.0) -> Iterator[bool]:
 
 
 def dropped_rows(spool: str) -> list[int]:
-    """The pids of the processes that have."""
+    """The pids of the processes that have dropped rows."""
     pids = (name.removeprefix(DROPPED) for name in os.listdir(spool) if name.startswith(DROPPED))
     return [int(pid) for pid in pids if pid.isdecimal()]
 

@@ -31,7 +31,7 @@ def request_sample(spool: str, label: str) -> None:
 
 
 class Requests:
-    """The requests made since this was."""
+    """Reads the requests for deep samples that arrive after its creation."""
 
     def __init__(self, spool: str) -> None:
         self._path = spool + os.sep + REQUESTS

@@ -44,7 +44,7 @@ class Claim(NamedTuple):
 
 
 def launch_name() -> str:
-    """What the ranks of one launch share, and unrelated runs do not."""
+    """A name that the ranks of one launch share, and unrelated runs do not."""
     if any(name in os.environ for name in _RANKS) or os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
         return " ".join(os.environ.get(name, "") for name in _LAUNCH).strip() or f"parent {os.getppid()}"
     multiprocessing = sys.modules.get("multiprocessing")

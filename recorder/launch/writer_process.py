@@ -33,7 +33,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 
 class Writer:
-    """A client's hold on a writer. The recording ends when all its clients are done or dead."""
+    """A client's connection to a writer process. The recording ends when all clients are done or dead."""
 
     def __init__(self, claimed: Claim) -> None:
         self.output = claimed.output
@@ -75,7 +75,7 @@ class Writer:
         self.output = file_names.published(self.output, self._recording)
 
     def _wait(self, life: int, done: str) -> bool:
-        """Until the writer has ended, or has let us go. False when it has stalled."""
+        """Wait until the writer has ended or has released this client. Returns False if it has stalled."""
         sign, since = None, time.monotonic()
         while not lock(life, shared=True):
             if not os.path.exists(done) and os.path.exists(os.path.join(self.spool, spools.DOOR)):
@@ -139,7 +139,7 @@ def _detached() -> dict[str, Any]:
 
 
 def warn(spool: str | None, message: str) -> None:
-    """Unless a process of the recording has warned already."""
+    """Print a warning, unless a process of the recording has printed one already."""
     if spool is None or spools.first_to_warn(spool, dropped=False):
         with suppress(OSError):
             os.write(2, os.fsencode(f"memviewer: {message}\n"))

@@ -32,7 +32,7 @@ def module_of(kind: type) -> str:
 
 
 def member_names(kind: type) -> set[str]:
-    """With the inherited ones."""
+    """The names that a class defines or inherits."""
     return {name for base in bases_of(kind) for name in members_of(base)}
 
 

@@ -26,7 +26,7 @@ _MAKERS: tuple[Callable[[], object], ...] = (
 
 
 def _find_young() -> memoryview | None:
-    """The newest object's header points to the head of the young generation, which the two numbers follow."""
+    """Find the young generation's threshold and count, which follow its list head in memory."""
     if interpreter.getsizeof([]) - [].__sizeof__() != 2 * _POINTER:
         return None  # A free-threaded build has no such header.
     # Made first, or it would be the newest object. Its item 0 is the second word of memory.

@@ -11,7 +11,7 @@ from typing import Any
 
 
 class ImportWatcher:
-    """A finder that finds nothing of its own, and calls back once a watched module has run."""
+    """An import finder that only calls back once a watched module has been executed."""
 
     def __init__(self) -> None:
         self._waiting: dict[str, list[Callable[[], None]]] = {}

@@ -88,7 +88,7 @@ def _resend(thread: int, numbers: list[Any]) -> None:
 
 
 def refuse_signals() -> None:
-    """On a thread of ours. A signal that the program has blocked, to wait for it, would land here."""
+    """Block all signals on a recorder thread, which would else receive those that the program waits for."""
     if hasattr(signals, "pthread_sigmask"):
         faults = {signals.SIGSEGV, signals.SIGBUS, signals.SIGFPE, signals.SIGILL, signals.SIGABRT}
         signals.pthread_sigmask(signals.SIG_BLOCK, signals.valid_signals() - faults)
@@ -103,7 +103,7 @@ def _entries(error: BaseException) -> list[TracebackType]:
 
 
 def _is_handler(frame: FrameType) -> bool:
-    """Signal handlers and tracers are given the frame that they interrupt. Nothing that we call is."""
+    """Whether a frame is a signal handler's or a tracer's. Only those get a frame as an argument."""
     code = frame.f_code
     if code.co_filename.startswith(OWN_FOLDER):
         return False

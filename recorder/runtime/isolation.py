@@ -23,7 +23,7 @@ _CHANGES = (opmap["STORE_ATTR"], opmap["DELETE_ATTR"])
 
 
 def has_gil() -> bool:
-    """Without it, other threads change objects and frames while we read them."""
+    """Whether the GIL is on. Without it, other threads change objects and frames while we read them."""
     return bool(getattr(interpreter, "_is_gil_enabled", lambda: True)())
 
 

@@ -18,7 +18,7 @@ _KEPT: list[MainThreadCall] = []
 
 
 class MainThreadCall:
-    """The interpreter is asked for this object's truth. A ctypes callback would swallow Ctrl-C."""
+    """Queues `PyObject_IsTrue(self)` as a pending call. A ctypes callback would swallow Ctrl-C."""
 
     def __init__(self, function: Callable[[], None]) -> None:
         self._function = function
@@ -27,7 +27,7 @@ class MainThreadCall:
         self._frames: Any = None
 
     def request(self, torch_ready: bool) -> None:
-        """It does not run while the main thread is blocked, or inside a long operation."""
+        """Queue the call. It waits while the main thread is blocked or inside a long operation."""
         if torch_ready and self._frames is None:
             uncompiled(MainThreadCall.__bool__)
             self._frames = frame_evaluation()

@@ -1,4 +1,4 @@
-"""One thread at a time, without making the others wait."""
+"""A lock that lets one thread work in the recorder at a time, and that the others do not wait for."""
 
 from __future__ import annotations
 

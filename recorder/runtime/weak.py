@@ -34,7 +34,7 @@ class WeakTable(Generic[V]):
         self._entries[id(key)] = ref(key), value
 
     def __len__(self) -> int:
-        """With the objects that have died since `prune`."""
+        """The count includes objects that have died since `prune`."""
         return len(self._entries)
 
     def prune(self) -> None:

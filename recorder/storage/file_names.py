@@ -66,5 +66,5 @@ def published(output: str, recording: str) -> str:
 
 
 def gave_way(wanted: str, output: str) -> str:
-    """What the user is told."""
+    """The message that tells the user why the recording has another name."""
     return f"{wanted} is not memviewer's file and stays as it is; the recording goes to {output}"

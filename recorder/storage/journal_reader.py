@@ -1,4 +1,4 @@
-"""Number the processes of a recording, and take in what their journals and its clients say."""
+"""Read the journals and the clients' orders into rows, and number the recording's processes."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class Member:
 
     @property
     def replaced(self) -> bool:
-        """Whether its process went on as another program. How that one ends says nothing of this one."""
+        """Whether the process has called exec. The new program's ending is then not this member's."""
         return self.successor is not None and self.successor.born == self.born
 
 
@@ -157,7 +157,7 @@ class JournalReader:
             self.end(member, None, how=Ending.EXIT, detail="replaced by exec", **columns)
 
     def dismiss(self, member: Member) -> None:
-        """Its process has ended, and its journal has been read to the end."""
+        """Forget a member whose process has ended and whose journal has been read to the end."""
         member.gone = True
         self.present.pop(member.number, None)
         # On a disk too full even for a DROPPED file, the record that did not fit is the only sign.
@@ -247,7 +247,7 @@ class JournalReader:
             member.said_ending = True
 
     def goes_on(self, clients: list[str]) -> bool:
-        """Whether a client is at work, or has died and left its program running."""
+        """Whether the run continues: a client is at work, or has died and left its program running."""
         unfinished = [name for name in clients if not name.endswith(spools.DONE)]
         # A process that was attached to is not the client's program, and is let go with it.
         mains = (member for member in self.present.values() if member.main and not member.with_children)
@@ -280,7 +280,7 @@ class JournalReader:
         return orders
 
     def obey(self, order: dict[str, Any]) -> None:
-        """Carry out an order that gives facts."""
+        """Turn a client's order into rows."""
         if "info" in order:
             self.batch.add("info", [{"process": -1, "key": k, "value": v} for k, v in order["info"].items()])
         elif "exit" in order:

@@ -1,4 +1,4 @@
-"""A recording whose writer has died: what it committed, and after that what the journals hold."""
+"""Rebuild a recording whose writer has died, from its committed rows and its journals."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _TOGETHER_SECONDS = 5.0
 
 
 class Remains:
-    """What a writer committed, and rows that are added to that in memory."""
+    """The rows that a dead writer committed, extended in memory with those from the journals."""
 
     def __init__(self, stored: StoredFile | None) -> None:
         self._stored = stored
@@ -65,7 +65,7 @@ class Replay(Remains):
         """`stored` is None when the writer died before it had made the file."""
         super().__init__(stored)
         self._spool = spool
-        self._intake, self._zoomer = JournalReader(spool, stored), Zoomer(stored)
+        self._journals, self._zoomer = JournalReader(spool, stored), Zoomer(stored)
         self.live = True
         """Whether the program is still running."""
         self._writer_seen = stored.commit.nanoseconds / 1e9 if stored and stored.commit else 0.0
@@ -76,38 +76,39 @@ class Replay(Remains):
     def refresh(self) -> bool:
         if not self.live:
             return False
-        intake, clients = self._intake, spools.clients(self._spool)
+        journals, clients = self._journals, spools.clients(self._spool)
         self._drain()
-        stopped = [member for member in intake.present.values() if not _runs(member)]
+        stopped = [member for member in journals.present.values() if not _runs(member)]
         self._drain()
-        for order in intake.read_orders(clients):
+        for order in journals.read_orders(clients):
             with suppress(LookupError, TypeError, AttributeError):
-                intake.obey(order)
+                journals.obey(order)
         for member in stopped:
             self._bury(member)
-        self.live = intake.goes_on(clients)
-        self.add(new := self._zoomer.extended(intake.batch.take()))
+        self.live = journals.goes_on(clients)
+        self.add(new := self._zoomer.extended(journals.batch.take()))
         return bool(new) or not self.live
 
     def _drain(self) -> None:
         with suppress(OSError):
-            while self._intake.read_journals():
+            while self._journals.read_journals():
                 pass
 
     def _bury(self, member: Member) -> None:
-        self._intake.dismiss(member)
+        self._journals.dismiss(member)
         if member.tail and not member.said_ending:
             last = member.tail.modified
             if member.replaced:
-                self._intake.end_by_exec(member, time=last)
+                self._journals.end_by_exec(member, time=last)
             elif (
-                last < self._writer_seen + _TOGETHER_SECONDS and member.number not in self._intake.incomplete
+                last < self._writer_seen + _TOGETHER_SECONDS
+                and member.number not in self._journals.incomplete
             ):
-                self._intake.end(
+                self._journals.end(
                     member, None, time=last, how=Ending.KILLED, detail="together with the writer process"
                 )
             else:
-                self._intake.end(member, None, time=last)
+                self._journals.end(member, None, time=last)
 
 
 def _runs(member: Member) -> bool:

@@ -40,7 +40,7 @@ def unknown_rows(name: str, count: int) -> Rows:
 
 
 def conformed(name: str, given: Rows) -> Rows:
-    """With our columns, from rows of a version that may have had others."""
+    """Convert rows from another version of the format to today's columns."""
     if given.dtype == dtype(name):
         return given
     rows = unknown_rows(name, len(given))

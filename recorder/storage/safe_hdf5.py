@@ -80,7 +80,7 @@ def safe_dataset(file: h5py.File, name: str, *, live: bool) -> h5py.Dataset | No
 
 
 def safe_rows(dataset: h5py.Dataset, start: int, stop: int) -> Rows:
-    """HDF5 would inflate a chunk to any size, so that is done here. zlib has a checksum of its own."""
+    """Read rows with a size limit, decompressing here because HDF5 would inflate a chunk to any size."""
     if dataset.compression is None:
         return np.asarray(dataset[start:stop])
     (count,), width, shuffled = dataset.chunks, dataset.dtype.itemsize, dataset.shuffle

@@ -47,7 +47,7 @@ def is_hdf5(path: str) -> bool:
 
 
 class StoredFile:
-    """Any thread may call."""
+    """The tables of one HDF5 file. Any thread may call."""
 
     def __init__(self, path: str) -> None:
         with open(path, "rb") as file:

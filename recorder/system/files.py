@@ -63,7 +63,7 @@ def rename_if_free(source: str, target: str) -> bool:
 
 
 def is_open_for_writing(path: str) -> bool:
-    """By any process. Known only on Linux, which grants a read lease on no such file. May cause a SIGIO."""
+    """Whether any process has it open for writing. This asks Linux for a lease, and may cause a SIGIO."""
     if sys.platform == "linux":
         try:
             with open(path, "rb") as file:

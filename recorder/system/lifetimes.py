@@ -41,7 +41,7 @@ def is_running(pid: int, born: int) -> bool:
 
 
 class Lifetime:
-    """A process that need not be our child."""
+    """Follows a process that need not be our child, to learn when and how it ends."""
 
     def __init__(self, pid: int, born: int) -> None:
         self.pid, self.born = pid, born
@@ -54,7 +54,7 @@ class Lifetime:
         return is_running(self.pid, self.born)
 
     def returncode(self) -> int | None:
-        """Once it has ended: as in `subprocess`, if the kernel still tells."""
+        """The ended process's return code, as in `subprocess`, or None if the kernel no longer has it."""
         fields = stat_fields(self.pid)
         ours = len(fields) > _EXIT_STATUS and int(fields[_START]) == self.born
         # To others the kernel shows a zombie's status as 0, which would pass for a clean exit.

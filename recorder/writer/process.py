@@ -31,9 +31,9 @@ class RecordingWriter:
         self._output, self._owner = output, owner
         self._spool = spools.spool_of(output, owner)
         self._folder = os.open(self._spool, os.O_RDONLY)
-        self._intake, self._zoomer = JournalReader(self._spool), Zoomer()
-        self._watcher = Watcher(self._intake)
-        self._intake.obey({"info": {"host": owner.host, "user": _user(), "spool": self._spool}})
+        self._journals, self._zoomer = JournalReader(self._spool), Zoomer()
+        self._watcher = Watcher(self._journals)
+        self._journals.obey({"info": {"host": owner.host, "user": _user(), "spool": self._spool}})
         self._file = LiveFile(spools.live_of(output), owner.recording)
         chosen = os.path.exists(os.path.join(spools.claim_of(output), spools.CHOSEN))
         self._preview = Preview(output) if chosen else None
@@ -49,17 +49,17 @@ class RecordingWriter:
             clients = self._tick()
             if self._preview:
                 self._preview.renew()
-            if self._intake.goes_on(clients):
+            if self._journals.goes_on(clients):
                 wanted = time.monotonic()
                 self._release(clients)
             else:
-                orphans = self._intake.present and not all(name.endswith(spools.DONE) for name in clients)
+                orphans = self._journals.present and not all(name.endswith(spools.DONE) for name in clients)
                 if not (orphans and time.monotonic() < wanted + _ORPHAN_SECONDS) and self._close_door():
                     return
             self._pause(due, clients)
 
     def _pause(self, due: float, clients: list[str]) -> None:
-        """Cut short for a client that is done, since its program waits for us."""
+        """Sleep until the next tick, or until a client is done, since its program then waits for us."""
         time.sleep(TICK_SECONDS / 4)
         while (left := due - time.monotonic()) > 0 and spools.clients(self._spool) == clients:
             time.sleep(min(left, TICK_SECONDS / 4))
@@ -79,8 +79,8 @@ class RecordingWriter:
         """Returns the clients as they were before their orders and journals were read."""
         if not os.path.samestat(os.fstat(self._folder), os.stat(self._spool)):
             raise FileNotFoundError(self._spool)
-        intake, clients = self._intake, spools.clients(self._spool)
-        orders = intake.read_orders(clients)
+        journals, clients = self._journals, spools.clients(self._spool)
+        orders = journals.read_orders(clients)
         self._drain()
         if stopped := self._watcher.stopped():
             self._drain()
@@ -88,7 +88,7 @@ class RecordingWriter:
             if "watch" in order:
                 self._watcher.follow(order["watch"], order["born"])
             else:
-                intake.obey(order)
+                journals.obey(order)
         for member in stopped:
             self._watcher.bury(member, now=last)
         self._watcher.sample()
@@ -97,15 +97,15 @@ class RecordingWriter:
 
     def _drain(self) -> None:
         deadline = time.monotonic() + TICK_SECONDS
-        while self._intake.read_journals():
+        while self._journals.read_journals():
             if time.monotonic() > deadline:
                 self._watcher.sample()
                 self._commit()
                 deadline = time.monotonic() + TICK_SECONDS
 
     def _commit(self, *, last: bool = False) -> None:
-        self._file.commit(self._zoomer.extended(self._intake.batch.take()), last=last)
-        self._intake.remove_spent()
+        self._file.commit(self._zoomer.extended(self._journals.batch.take()), last=last)
+        self._journals.remove_spent()
         self._show_life(2.0)
 
     def _touch(self) -> None:
@@ -114,7 +114,7 @@ class RecordingWriter:
             os.utime(spools.claim_of(self._output))
 
     def _release(self, clients: list[str]) -> None:
-        """Let clients that are done go, while others go on."""
+        """Release the clients that are done while others go on."""
         for name in clients:
             if name.endswith(spools.DONE):
                 os.unlink(os.path.join(self._spool, name))

@@ -42,8 +42,8 @@ class _Watched:
 
 
 class Watcher:
-    def __init__(self, intake: JournalReader) -> None:
-        self._intake = intake
+    def __init__(self, journals: JournalReader) -> None:
+        self._journals = journals
         self._watched: dict[int, _Watched] = {}
         self._private: dict[int, dict[str, float]] = {}
         self._began = time.monotonic()
@@ -52,18 +52,18 @@ class Watcher:
 
     def follow(self, pid: int, born: int, role: str = "main") -> None:
         """Watch a process, which may have no journal, and its children."""
-        member = self._intake.find(pid)
+        member = self._journals.find(pid)
         if member is None or member.gone:
-            member = self._intake.admit(pid, born)
+            member = self._journals.admit(pid, born)
             member.main = role == "main"
             parent, name = outside.parent_and_name(pid)
-            self._intake.add("processes", member, pid=pid, parent_pid=parent, role=role, name=name)
+            self._journals.add("processes", member, pid=pid, parent_pid=parent, role=role, name=name)
         member.with_children = True
 
     def stopped(self) -> list[Member]:
-        """Those that have ended. Read their journals to the end, then call `bury`."""
+        """The members that have ended. Read their journals to the end, then call `bury`."""
         stopped = []
-        for member in self._intake.present.values():
+        for member in self._journals.present.values():
             if (watched := self._watched.get(member.number)) is None:
                 group = outside.MemoryGroup.of(member.pid)
                 lifetime = Lifetime(member.pid, member.born)
@@ -79,7 +79,7 @@ class Watcher:
         watched = self._watched[member.number]
         assert watched.ended
         if member.replaced or watched.lifetime.running():
-            self._intake.end_by_exec(member)
+            self._journals.end_by_exec(member)
         else:
             returncode = watched.lifetime.returncode()
             if returncode is None and not now and time.time() < watched.ended + _REAPING_SECONDS:
@@ -88,17 +88,17 @@ class Watcher:
             silent = returncode is None and not member.said_ending
             if (returncode == -9 or silent) and watched.group.oom_kills() > watched.oom_kills[0]:
                 returncode, columns["detail"] = -9, "by the kernel, for want of memory"
-            self._intake.end(member, returncode, **columns)
+            self._journals.end(member, returncode, **columns)
         self._watched.pop(member.number).lifetime.close()
-        self._intake.dismiss(member)
+        self._journals.dismiss(member)
 
     def sample(self) -> None:
         adopt, private, usage = self._jobs
         adopt(0.5)
         private(0.9)
         usage(interval := 0.0 if time.monotonic() - self._began < 60 else 0.7)
-        while self._intake.new_devices:
-            member, device, uuid = self._intake.new_devices.pop(0)
+        while self._journals.new_devices:
+            member, device, uuid = self._journals.new_devices.pop(0)
             self._gpus.add_device(member.number, device, uuid)
         find, read = self._gpu_jobs
         find(2.0)
@@ -110,9 +110,9 @@ class Watcher:
             self._gpus.look_for({member.number: member.pid for member in members})
 
     def _read_gpus(self) -> None:
-        members, now = {w.member.number: w.member for w in self._running()}, self._intake.read_at
+        members, now = {w.member.number: w.member for w in self._running()}, self._journals.read_at
         for table, row in self._gpus.read({number: member.pid for number, member in members.items()}):
-            self._intake.add(table, members[row["process"]], time=now, **row)
+            self._journals.add(table, members[row["process"]], time=now, **row)
 
     def _running(self) -> list[_Watched]:
         return [watched for watched in self._watched.values() if watched.ended is None]
@@ -126,7 +126,7 @@ class Watcher:
         self._private = {w.member.number: outside.private_usage(w.member.pid) for w in self._running()}
 
     def _read_usage(self) -> None:
-        rows, now = [], self._intake.read_at
+        rows, now = [], self._journals.read_at
         groups = {watched.group for watched in self._running()}
         rooms, kills = {g: g.room() for g in groups}, {g: g.oom_kills() for g in groups}
         for watched in self._running():
@@ -135,4 +135,4 @@ class Watcher:
                 watched.oom_kills = watched.oom_kills[1], kills[watched.group]
                 more = {**rooms[watched.group], **self._private.pop(member.number, {})}
                 rows.append({"process": member.number, "step": member.step, "time": now, **usage, **more})
-        self._intake.batch.add("watch", rows)
+        self._journals.batch.add("watch", rows)

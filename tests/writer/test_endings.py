@@ -188,7 +188,7 @@ def test_an_exec_is_known_as_one_when_the_next_program_has_ended_too(tmp_path, r
             job.wait()
         if reader == "replay":
             replay = Replay(None, str(tmp_path))
-            endings, texts = replay.read("endings"), replay._intake.batch.texts()
+            endings, texts = replay.read("endings"), replay._journals.batch.texts()
         else:
             watcher = watching.Watcher(intake := JournalReader(str(tmp_path)))
             intake.read_journals()

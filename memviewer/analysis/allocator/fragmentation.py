@@ -135,7 +135,7 @@ def _pins(run: Run, process: int, state: State) -> tuple[Pin, ...]:
 
 
 def trend(allocator: Allocator, points: int = 64) -> list[TrendPoint]:
-    """Over the deep samples; for a snapshot, over its events."""
+    """The fragmentation at up to `points` deep samples or, for a snapshot, events."""
     samples, trace = allocator.samples, allocator.trace
     by_event = trace is not None and len(samples) < 2
     count = trace.length if trace is not None and by_event else len(samples)

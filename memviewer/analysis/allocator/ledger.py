@@ -46,7 +46,7 @@ class LedgerSeries(NamedTuple):
 
 @dataclass(frozen=True)
 class Ledger:
-    """One moment. None is unknown."""
+    """The parts of a device's memory at one moment. None is unknown."""
 
     parts: dict[str, int | None]
     capacity_bytes: int | None = None
@@ -54,7 +54,7 @@ class Ledger:
 
     @property
     def rows(self) -> tuple[tuple[str, int | None], ...]:
-        """Labelled, to be shown."""
+        """The parts with their labels, for display."""
         shown = [key for key in PARTS if key != "unsplit" or self.parts[key] is not None]
         return tuple((PARTS[key], self.parts[key]) for key in shown)
 
@@ -195,7 +195,7 @@ def ledger_series(
 
 
 def last_ledger(run: Run, process: int, device: str) -> Ledger | None:
-    """At the last row of counters."""
+    """The ledger at the last row of counters."""
     merged = run.series("device_steps", "reserved_bytes", process, device, points=64)
     if not len(merged.time):
         return None
@@ -205,7 +205,7 @@ def last_ledger(run: Run, process: int, device: str) -> Ledger | None:
 
 
 def state_ledger(run: Run, process: int, state: State) -> Ledger:
-    """From segments and blocks, which tell stranded bytes apart even with expandable segments."""
+    """The ledger from segments and blocks, which show stranded bytes even with expandable segments."""
     used, cache = state.blocks[state.blocks["state"] != FREE], cache_of(state)
     requested = int(np.minimum(used["requested"], used["size"]).sum())
     time = np.array([np.inf if state.time is None else state.time])

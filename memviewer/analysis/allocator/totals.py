@@ -15,7 +15,7 @@ from memviewer.store.core.run import Run
 
 @dataclass(frozen=True)
 class DeviceTotals:
-    """None is unknown."""
+    """One device's last state and peaks. None is unknown."""
 
     process: int
     name: str

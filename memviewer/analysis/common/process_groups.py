@@ -28,7 +28,7 @@ class Outlier:
 
 
 def leads(process: Process) -> bool:
-    """Whether it is the main process or a rank, and no mere helper. A launcher's ranks are children."""
+    """Whether it is the main process or a rank, rather than a worker. A launcher's ranks are its children."""
     started_as_rank = process.rank is not None and process.start == "exec" and not process.name
     return process.role == "main" or started_as_rank
 

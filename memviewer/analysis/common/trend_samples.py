@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 Mask = NDArray[np.bool_]
 
 
-def calm_samples(between_steps: Mask, at_exit: Mask, sizes: NDArray[Any]) -> Mask:
-    """Those between steps, and the one at exit unless the program had let go of its memory by then.
+def trend_samples(between_steps: Mask, at_exit: Mask, sizes: NDArray[Any]) -> Mask:
+    """Select the samples between steps, and the one at exit unless the program had freed its memory by then.
 
     A run that has few of them, or none, is drawn through all that it has.
     """
-    calm: Mask = between_steps | (at_exit & (sizes >= sizes[between_steps][-1:].sum()))
-    return calm if calm.sum() > 1 else np.ones(len(calm), bool)
+    on_trend: Mask = between_steps | (at_exit & (sizes >= sizes[between_steps][-1:].sum()))
+    return on_trend if on_trend.sum() > 1 else np.ones(len(on_trend), bool)

@@ -102,7 +102,7 @@ class Jobs(QObject):
         return bool(job.cancelled) or job.key in self._waiting
 
     def rested(self) -> bool:
-        """Call from inside a slow job: wait a moment, and say whether the user has stopped moving."""
+        """Call from inside a slow job. It waits a moment, and returns whether no newer request has come."""
         time.sleep(_REST)
         return not self.superseded()
 

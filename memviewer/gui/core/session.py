@@ -29,7 +29,7 @@ Changes = Callable[[View], Mapping[str, Any]]
 
 
 class OpenRuns(QObject):
-    """For the UI thread."""
+    """Holds the open runs and loads their data in background jobs. Call it from the UI thread."""
 
     noticed = Signal(str)
     """Something to tell the user in passing."""

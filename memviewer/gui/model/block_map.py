@@ -32,7 +32,7 @@ def blend(under: Any, over: Any, share: Any) -> Pixels:
 
 
 class BlockMap:
-    """Segments lie on one tape that wraps at `width` pixels, like words in lines.
+    """Lays segments out end to end, and wraps them into rows of `width` pixels.
 
     Packed, each kind of segment fills its share of about `rows` rows. With `rows` None, each segment
     has a row of its own.

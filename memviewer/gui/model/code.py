@@ -16,14 +16,14 @@ _MOST_FRAMES = 60
 def add_place(
     page: Page, run: Run, file: str, line: int, function: str, text: str | None, around: int
 ) -> None:
-    """The source is the recording's: the file on this machine may have been edited since."""
+    """Add a source line from the recording, since the file on this machine may have been edited since."""
     editor = [] if file.startswith("<") else [Link("open in editor", file=(file, line))]
     page.paragraph(frame_label(Frame(file, line, function, True)), *editor)
     page.source({**({line: text} if text else {}), **run.source(file)}, line, around)
 
 
 def add_stack(page: Page, run: Run, stack: Stack, heading: str, whole: bool = True) -> None:
-    """The line that says most, and with `whole` the frames, innermost first."""
+    """Add the most relevant line of a stack and, with `whole`, all its frames, innermost first."""
     page.heading(heading)
     if (first := own_frame(stack)) is None:
         page.paragraph("No stack was recorded for it.", ink="muted")

@@ -27,7 +27,7 @@ _NEED_A_TERMINAL = ("vi", "vim", "nvim", "nano", "pico", "micro", "hx", "ed", "j
 
 
 def editor_command(file: str, line: int) -> list[str]:
-    """Never the desktop's handler for the file: a recording names it, and a handler might run it."""
+    """The editor's command. The desktop's file handler is never used, since it might run the file."""
     if "\0" in file or not os.path.isfile(file):
         raise MemviewerError(f"{file} is not on this machine")
     for choice in (os.environ.get("VISUAL", ""), os.environ.get("EDITOR", ""), *_EDITORS):

@@ -1,4 +1,4 @@
-"""Where the window must stand to show something."""
+"""The cursor, range and panel that show the evidence for a finding."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def evidence_for(finding: Finding, view: View) -> dict[str, Any]:
 
 
 def resting_place(view: View) -> dict[str, Any]:
-    """For a run with no finding: its last deep sample at which the program still had its locals."""
+    """The cursor for a run with no finding: the last deep sample before the program's locals were gone."""
     subject = view.subject
     if subject.run.kind == "snapshot":
         return {"panel": "fragmentation"}

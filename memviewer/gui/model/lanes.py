@@ -103,11 +103,15 @@ def _holders(subject: Subject) -> Rows:
 def _autograd(reader: Reader) -> Lane:
     subject = reader.subject
     backward = subject.triggered("backward")
-    calm, peaks = subject.samples[~backward], subject.samples[backward]
-    if len(calm) > 1 and subject.triggered("exit")[~backward][-1] and calm["nodes"][-1] < calm["nodes"][-2]:
-        calm = calm[:-1]  # the program had returned from its loop, which says nothing of the trend
+    on_trend, peaks = subject.samples[~backward], subject.samples[backward]
+    if (
+        len(on_trend) > 1
+        and subject.triggered("exit")[~backward][-1]
+        and on_trend["nodes"][-1] < on_trend["nodes"][-2]
+    ):
+        on_trend = on_trend[:-1]  # the program had returned from its loop, which says nothing of the trend
     curves = [
-        Curve("Saved", "activation", reader.sampled(calm["sample"], calm["saved_bytes"]), "samples"),
+        Curve("Saved", "activation", reader.sampled(on_trend["sample"], on_trend["saved_bytes"]), "samples"),
         Curve(
             "Before backward",
             "activation",
@@ -115,7 +119,7 @@ def _autograd(reader: Reader) -> Lane:
             "dots",
             term="saved",
         ),
-        Curve("Nodes", "accent", reader.sampled(calm["sample"], calm["nodes"]), "samples", "count"),
+        Curve("Nodes", "accent", reader.sampled(on_trend["sample"], on_trend["nodes"]), "samples", "count"),
     ]
     return Lane(
         "autograd", "Autograd", curves, "Graphs are counted at deep samples, and this process has none."
@@ -153,8 +157,10 @@ def _holder(reader: Reader, path: str) -> Lane:
     looked = subject.samples[(subject.samples["complete"] > 0) & subject.triggered("step", "timer", "manual")]
     absent = np.setdiff1d(looked["sample"], rows["sample"])
     backward = np.isin(rows["sample"], subject.samples["sample"][subject.triggered("backward")])
-    calm, peaks = rows[~backward], rows[backward]
-    line = reader.sampled(np.append(calm["sample"], absent), np.append(calm["retained_bytes"], 0 * absent))
+    on_trend, peaks = rows[~backward], rows[backward]
+    line = reader.sampled(
+        np.append(on_trend["sample"], absent), np.append(on_trend["retained_bytes"], 0 * absent)
+    )
     curves = [
         Curve("Retained", "leak", line, "samples"),
         Curve(
@@ -169,7 +175,7 @@ def _holder(reader: Reader, path: str) -> Lane:
 
 
 def fragmentation_lane(view: View) -> Lane | None:
-    """It rebuilds the allocator at many moments, so it is slower than the others."""
+    """The lane of cached bytes. It is slow, since it rebuilds the allocator's state at many moments."""
     subject, allocator = view.subject, view.subject.allocator
     if allocator is None or subject.device == "cpu":
         return None
@@ -214,7 +220,7 @@ def headline(reader: Reader) -> Points:
 
 
 def find_peak(view: View) -> float | None:
-    """Narrows down on the highest point until it is a single row."""
+    """The position of the peak, found by zooming in on the highest point until it is a single row."""
     between, x = None, None
     for _ in range(4):
         points = headline(Reader(view.subject, view.axis, between))

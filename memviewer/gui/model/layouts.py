@@ -62,7 +62,7 @@ def moment_at(view: View, x: float | None = None) -> Moment:
 
 
 def moments(view: View) -> tuple[Moment, Moment | None]:
-    """At the cursor, and at the start of the dragged range."""
+    """The moments at the cursor and at the start of the dragged range."""
     return moment_at(view), None if view.span is None else moment_at(view, view.span[0])
 
 

@@ -51,7 +51,7 @@ def open_subjects(
 
 
 def _shorten_names(runs: list[Run]) -> None:
-    """To as few folders as tell the runs apart."""
+    """Shorten the runs' names to as few folders as tell them apart."""
     paths = [[re.split(r"[/\\]", file) for file in run.name.split(" + ")] for run in runs]
     for depth in range(1, 10):
         names = [" + ".join("/".join(parts[-depth:]) for parts in files) for files in paths]

@@ -6,7 +6,7 @@ import numpy as np
 
 from memviewer.analysis.allocator.facts import device_facts
 from memviewer.analysis.allocator.ledger import LedgerSeries, device_total, ledger_series
-from memviewer.analysis.common.trend_samples import calm_samples
+from memviewer.analysis.common.trend_samples import trend_samples
 from memviewer.gui.model.axes import Floats
 from memviewer.gui.model.curves import NO_POINTS, Curve, Lane, Points, Reader, spliced
 from memviewer.gui.model.layouts import NO_HISTORY, no_samples
@@ -94,11 +94,11 @@ def _categories(reader: Reader, total: Points) -> tuple[list[Curve], Points]:
     sums = np.cumsum([np.maximum(usage[category], 0) for category in CATEGORIES], axis=0)
     between_steps = np.isin(usage["sample"], subject.samples["sample"][subject.triggered("step")])
     at_exit = np.isin(usage["sample"], subject.samples["sample"][subject.triggered("exit")])
-    calm = calm_samples(between_steps, at_exit, sums[-1])
-    base = [reader.sampled(usage["sample"][calm], top[calm]) for top in sums]
+    on_trend = trend_samples(between_steps, at_exit, sums[-1])
+    base = [reader.sampled(usage["sample"][on_trend], top[on_trend]) for top in sums]
     if not len(base[0].x):
         return [Curve("Allocated", "used", total, "layer")], NO_POINTS
-    inside = ~calm & ~at_exit
+    inside = ~on_trend & ~at_exit
     spikes = [reader.sampled(usage["sample"][inside], top[inside]) for top in sums]
     known = np.concatenate([base[0].x, spikes[0].x])
     in_steps = subject.axes.convert(spikes[0].x, reader.axis, "step")

@@ -20,7 +20,7 @@ _UNPINNED: dict[str, Any] = {"sample": None, "event": None}
 
 @dataclass(frozen=True)
 class View:
-    """Immutable, so a job may read it while the user moves on."""
+    """What the window shows. It is immutable, so a job may read it while the user moves on."""
 
     subject: Subject
     axis: Axis
@@ -87,7 +87,7 @@ class View:
 
 
 class ViewState:
-    """For the UI thread. Listeners hear of every new view."""
+    """Holds the current view and tells listeners of each change. Call it from the UI thread."""
 
     def __init__(self, view: View) -> None:
         self.view = view
@@ -120,7 +120,7 @@ class ViewState:
             listener(self.view)
 
     def go(self, **changes: Any) -> None:
-        """A change that `back` undoes."""
+        """Make a change that `back` can undo."""
         if replace(self.view, **changes) != self.view:
             self._past = [*self._past[-_HISTORY:], self.view]
             self._future.clear()
@@ -152,7 +152,7 @@ class ViewState:
         self._navigate(cursor=x, span=span, range=self._range_with(x), **{**_UNPINNED, **pins})
 
     def anchor(self) -> None:
-        """Start a range that the cursor's moves draw out, or end it."""
+        """Start or end a selection that follows the cursor."""
         self._anchor = self.view.cursor if self._anchor is None else None
 
     def _range_with(self, x: float) -> tuple[float, float]:
@@ -188,7 +188,7 @@ class ViewState:
             self.show(low - (high - low) / 20, high + (high - low) / 20)
 
     def zoom(self, factor: float, about: float | None = None) -> None:
-        """About the pointer, the cursor or the middle: the first that is in sight."""
+        """Zoom around the pointer, else the cursor, else the middle, whichever is in sight first."""
         view, (low, high) = self.view, self.view.range
         anchors = (about, view.hover, view.cursor, (low + high) / 2)
         x = next(x for x in anchors if x is not None and low <= x <= high)
@@ -263,7 +263,7 @@ class ViewState:
         return {**changes, "cursor": min(view.cursor, own_end) if stays else own_end}
 
     def grown(self, subject: Subject, others: tuple[Subject, ...]) -> None:
-        """Take in a refresh of the run."""
+        """Update the view after a live run has got new rows."""
         view = self.view
         restarted = subject.process.steps < view.subject.process.steps
         if restarted or subject.key != view.subject.key or view.axis not in subject.offered_axes:

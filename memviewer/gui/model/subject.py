@@ -40,7 +40,7 @@ class TimelineMark(NamedTuple):
 
 
 class Subject:
-    """As of one refresh of its run. Build it off the UI thread; afterwards any thread may call."""
+    """One process and device of a run, as of one refresh. Build it off the UI thread; any thread may call."""
 
     def __init__(self, run: Run, process: int | None = None, device: str | None = None) -> None:
         self.run = run
@@ -83,7 +83,7 @@ class Subject:
         self.marks = self._marks()
 
     def refreshed(self, keep: bool) -> Subject:
-        """Itself, if the run has not changed. Without `keep`, the process and device are chosen anew."""
+        """A subject with the new rows, or itself. Without `keep`, process and device are chosen anew."""
         self.run.refresh()
         if (self.live, self._size) == (self.run.live, _size(self.run)):
             return self
@@ -95,7 +95,7 @@ class Subject:
 
     @property
     def offered_axes(self) -> list[Axis]:
-        """The best first."""
+        """The axes that this subject has, the most useful first."""
         if self.run.kind == "snapshot":
             return ["event"]
         offered: list[Axis] = ["step", "time"] if self.process.steps > 1 else ["time"]
@@ -131,7 +131,7 @@ class Subject:
         return result
 
     def triggered(self, *triggers: str) -> Any:
-        """A mask of `samples`."""
+        """A mask of the `samples` that had one of these triggers."""
         return self.kept(triggers, lambda: np.array([name in triggers for name in self._triggers], bool))
 
     def sample_places(self, axis: Axis) -> Floats:

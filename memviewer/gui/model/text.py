@@ -25,7 +25,7 @@ def escape(text: str) -> str:
 
 
 def tooltip(*lines: str) -> str:
-    """Qt guesses whether a tooltip is markup, so it always is."""
+    """Escape text as markup, since Qt would otherwise guess whether a tooltip is markup."""
     return f"<qt>{'<br>'.join(map(escape, filter(None, lines)))}</qt>" if any(lines) else ""
 
 

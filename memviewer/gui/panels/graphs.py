@@ -114,7 +114,7 @@ class GraphView(QGraphicsView):
         self._fit()
 
     def _edge(self, source: QPointF, target: QPointF, dark: bool) -> None:
-        """Onwards from side to side, within a column round its right, and backwards over the top."""
+        """An edge runs straight to a later column, around to its own, or over the top to an earlier one."""
         one, other = _BOX.translated(source), _BOX.translated(target)
         again = target.x() < source.x() or target == source
         if again:

@@ -45,7 +45,7 @@ class Plot(NamedTuple):
         )
 
     def stack(self, layers: Sequence[Curve]) -> None:
-        """As an image: filled polygons cost several times as much, and lose spikes narrower than a pixel."""
+        """Draw stacked areas as an image. Polygons are several times slower, and lose narrow spikes."""
         if not layers:
             return
         ratio = self.painter.device().devicePixelRatioF()
@@ -104,7 +104,7 @@ class Plot(NamedTuple):
 
 
 def value_range(curves: Sequence[Curve], xs: tuple[float, float], held: bool = False) -> tuple[float, float]:
-    """What holds the curves in view. Lines that stay far above zero get a scale that starts near them."""
+    """The y range for the curves in view. It starts above zero for lines that stay far from it."""
     parts = [curve.points.cut(*xs, held) for curve in curves if curve.style != "limit"]
     parts = [part for part in parts if len(part.x)]
     if not parts:

@@ -88,7 +88,7 @@ class TableView(QTreeView):
                 )
 
     def keyboardSearch(self, search: str) -> None:
-        """Letters are the window's shortcuts."""
+        """Do not search by typed letters, which are the window's shortcuts."""
 
     def _rebuild(self) -> None:
         header, scrolled = self.header(), self.verticalScrollBar().value()

@@ -57,10 +57,10 @@ class AxisWidget(QWidget):
         return self.state.view.snap(x, abs(self.from_pixel(pixel + _SNAP) - x))
 
     def draw(self, painter: QPainter, view: View) -> None:
-        """What stays while the cursor and the pointer move."""
+        """Draw the part that does not change when the cursor or the pointer moves."""
 
     def draw_over(self, painter: QPainter, view: View) -> None:
-        """What changes with them."""
+        """Draw the part that changes with the cursor and the pointer."""
         area = self.area()
         painter.setClipRect(area.adjusted(-1, 0, 1, 0))
         if view.span is not None:

@@ -14,7 +14,7 @@ _STREAMED_BLOCKS = 4
 
 
 class BlockCache:
-    """Any thread may call."""
+    """Keeps the blocks of rows that were read last. Any thread may call."""
 
     def __init__(self) -> None:
         self._blocks: OrderedDict[tuple[str, int], Rows] = OrderedDict()

@@ -1,4 +1,4 @@
-"""When a better source of steps appears the count starts again, and all rows before belong to step 0."""
+"""Renumber steps. When a better source of steps appears, all earlier rows belong to step 0."""
 
 from __future__ import annotations
 

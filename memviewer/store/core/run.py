@@ -42,7 +42,7 @@ class Process:
 
 
 class Run:
-    """Any thread may call."""
+    """The tables of a recording or snapshot, with their texts, stacks and series. Any thread may call."""
 
     def __init__(self, tables: Tables, name: str, kind: str = "recording") -> None:
         self.tables = tables

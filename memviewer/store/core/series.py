@@ -32,7 +32,7 @@ class Series(NamedTuple):
 
 
 class Cover(NamedTuple):
-    """Rows that together stand for a part of a table, each row of it once."""
+    """Rows from several zoom levels that together cover each row of a part of a table once."""
 
     merged: Rows
     plain: Rows
@@ -43,7 +43,7 @@ class Cover(NamedTuple):
 
 
 class Zoom:
-    """A table and its levels, as they are when this is made."""
+    """A table and its zoom levels, with the lengths that they had when this was made."""
 
     def __init__(self, tables: Tables, table: str, restarts: Restarts) -> None:
         self._tables, self._table, self._restarts = tables, table, restarts

@@ -19,7 +19,7 @@ from recorder.storage.table_reader import ForeignFile, StoredFile, is_hdf5
 
 
 def exists(path: str) -> bool:
-    """An unfinished recording has a claim, and may have no file."""
+    """Whether there is something to open. A recording whose writer died at once has only journals."""
     return os.path.lexists(path) or read_owner(path) is not None
 
 
@@ -62,7 +62,7 @@ def _displaced(path: str) -> str | None:
 
 
 def _is_recording(path: str) -> bool:
-    """Or a damaged HDF5 file that may have been one. A folder may also hold data sets and checkpoints."""
+    """Whether a file is a recording, or a damaged HDF5 file that may have been one, and not a data set."""
     with suppress(OSError, BadFile):
         if read_owner(path) or not is_hdf5(path):
             return read_owner(path) is not None

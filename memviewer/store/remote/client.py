@@ -85,7 +85,7 @@ class RemoteSource:
         return found
 
     def ask(self, identity: str, **request: Any) -> tuple[Message, bytes]:
-        """Connects again where need be, but not more often than it pays."""
+        """Send a request. If the connection is down, reconnect first, unless that was just tried."""
         with self._lock, self.checked():
             while self._connection or time.monotonic() >= self._retry_at:
                 is_new = self._connection is None

@@ -19,7 +19,7 @@ Message = dict[str, Any]
 
 
 class Garbled(Exception):
-    """What arrived is no message."""
+    """The bytes that arrived are not a valid message."""
 
 
 def send(stream: IO[bytes], message: Message, data: bytes = b"") -> None:

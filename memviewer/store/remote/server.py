@@ -16,7 +16,7 @@ from recorder.storage.rows import dtype
 
 
 def serve(requests: IO[bytes], answers: IO[bytes]) -> None:
-    """Until the requests end."""
+    """Answer requests until their stream ends."""
     answers.write(messages.GREETING)
     messages.send(answers, {"version": messages.VERSION, "columns": {n: dtype(n).descr for n in STORED}})
     with ExitStack() as opened:
