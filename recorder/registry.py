@@ -7,13 +7,22 @@ from .probes.cpu_allocator import CpuAllocator
 from .probes.cuda import CUDA_PROBES
 from .probes.dispatch import DispatchLines
 from .probes.host import HostMemory
+from .probes.like_runs import LikeRuns
 from .probes.memray_lines import MemrayLines
 from .probes.objects.probe import Objects
 from .probes.requests import SampleRequests
 from .probes.sharing import Sharing
 from .probes.stack_samples import StackSamples
 
-PROBES: tuple[type[Probe], ...] = (HostMemory, SampleRequests, StackSamples, MemrayLines, Objects, Sharing)
+PROBES: tuple[type[Probe], ...] = (
+    HostMemory,
+    SampleRequests,
+    StackSamples,
+    MemrayLines,
+    Objects,
+    Sharing,
+    LikeRuns,
+)
 
 TORCH_PROBES: tuple[type[Probe], ...] = (Allocations, Collections, CpuAllocator, DispatchLines, *CUDA_PROBES)
 """Added once the program has imported torch."""

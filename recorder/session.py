@@ -28,6 +28,7 @@ from .system.descriptors import exists
 # On `sys`, because the package may be loaded twice: by `memviewer run` and by the program.
 _SLOT = "_memviewer_session"
 _TICK = 0.25
+_QUICK_READINGS, _QUICK_SECONDS = 5, 12.0
 _HANDOVER = 0.02
 """Seconds from the start of a tick in which a step lets it finish. After that the step is queued."""
 _QUICK_TRIES, _STUCK = 5, 25
@@ -155,10 +156,27 @@ class Session(Capture):
         refuse_signals()
         misses = 0
         while not self.closed:
-            time.sleep(_TICK if misses == 0 or misses > _QUICK_TRIES else _HANDOVER / 10)
+            if misses == 0 or misses > _QUICK_TRIES:
+                self._wait_for_tick()
+            else:
+                time.sleep(_HANDOVER / 10)
             misses = 0 if self.in_turn(self._timer_turn) else misses + 1
             if misses == _STUCK:
                 resume()  # A signal handler has interrupted us and stays there. It needs its collector.
+
+    def _wait_for_tick(self) -> None:
+        """A child with no steps is judged by its parent's, of which a short run takes many in one tick."""
+        young = self.role == "child" and not self.step and time.time() - self.began < _QUICK_SECONDS
+        parts = _QUICK_READINGS if young else 1
+        for part in range(parts):
+            time.sleep(_TICK / parts)
+            if part < parts - 1:
+                self.in_turn(self.guard, self._read_counters)
+
+    def _read_counters(self) -> None:
+        if not self.closed and not self.step:
+            self.last_duration = math.nan
+            self.each_probe("on_step", time.time())
 
     def _timer_turn(self) -> None:
         try:

@@ -60,6 +60,8 @@ def compare(before: Run, after: Run, findings: Callable[[Run], list[Finding]] = 
     fails = any(change.after and change.after.kind == Kind.OOM for change in changes)
     if fails and (verdict != "unknown" or not overview.died_of_memory(after)):
         summary += f" {after.name} runs out of memory."
+    if verdict in ("fixed", "no-leak") and any(c.after and c.after.still_grows for c in changes):
+        summary += f" Memory still grows in {after.name}: see the warning."
     steps, categories, lines = differences(before, after)
     return Comparison(verdict, summary, changes, peaks, steps, categories, lines)
 

@@ -43,8 +43,7 @@ class Stretch(NamedTuple):
 
 def findings(run: Run) -> list[Finding]:
     """At most one for each cause: that of the worst hit process, with the others as `similar`."""
-    # Data workers are left out. That they queue for cores matters only once the trainer does too.
-    trainers = [p for p in run.processes() if p.role == "main" or p.step_source in ("optimizer", "explicit")]
+    trainers = list(dict.fromkeys([*(p for p in run.processes() if p.role == "main"), *_trainers(run)]))
     causes: tuple[Callable[[Run, Process], Iterator[tuple[Stretch, Finding]]], ...] = (_cores, _swap, _gpu)
     result = []
     for cause in causes:
@@ -64,6 +63,11 @@ def findings(run: Run) -> list[Finding]:
     return result
 
 
+def _trainers(run: Run) -> list[Process]:
+    """Data workers are left out. That they queue for cores matters only once the trainer does too."""
+    return [process for process in run.processes() if process.step_source in ("optimizer", "explicit")]
+
+
 def _cores(run: Run, process: Process) -> Iterator[tuple[Stretch, Finding]]:
     waits = run.series("watch", "wait_seconds", process.index, points=_POINTS)
     if stretch := _stretch(waits, np.diff(waits.low) / np.maximum(np.diff(waits.time), 1e-6), _WAITING):
@@ -81,9 +85,15 @@ def _cores(run: Run, process: Process) -> Iterator[tuple[Stretch, Finding]]:
                 "Set OMP_NUM_THREADS, or call torch.set_num_threads(), so that the threads and DataLoader "
                 "workers of all jobs add up to no more than the cores. Or run fewer jobs at once."
             )
+        # Other people's load is not the user's to fix, and must not fail a gate.
+        runs = info.get("like_runs", "")
+        own = max(int(runs) if runs.isdecimal() else 0, len(_trainers(run)))
+        if own > 1:
+            summary += f" {own} of your runs were on this machine at once."
+        title = f"Waits for a core {share} of the time"
         yield (
             stretch,
-            Finding(Severity.WARNING, Kind.CONTENTION, summary, fix, f"Waits for a core {share} of the time"),
+            Finding(Severity.WARNING if own > 1 else Severity.NOTE, Kind.CONTENTION, summary, fix, title),
         )
 
 

@@ -2,31 +2,50 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
+from typing import NamedTuple
 
-import numpy as np
-
-from memviewer.analysis import allocator, contention, endings
+from memviewer.analysis import allocator, contention, endings, overview
 from memviewer.analysis.common.finding import SEVERITIES, Finding, Kind, Severity
-from memviewer.analysis.leaks import peak, verdict
+from memviewer.analysis.growth.attribute import Account
+from memviewer.analysis.growth.verdict import process_growth
+from memviewer.analysis.leaks import peak
 from memviewer.store.core.run import Process, Run
 
 _MOST_PROCESSES = 64
 """Of thousands of short-lived workers, those with the most deep samples are judged."""
 
 
-def diagnose(run: Run) -> list[Finding]:
+class Diagnosis(NamedTuple):
+    findings: list[Finding]
     """Most important first."""
-    counts = np.bincount(np.maximum(run.table("samples")["process"], 0))
-    sampled = [one for one in run.processes() if one.index < len(counts) and counts[one.index]]
-    sampled.sort(key=lambda one: (one.name == "DataLoader worker", -counts[one.index]))
-    judged = sampled[: _MOST_PROCESSES + sum(one.rank is not None and not one.name for one in sampled)]
-    found = _merged({one: verdict.findings(run, one) for one in judged})
+    accounts: list[Account]
+    """What each pool of each process that was judged has done."""
+
+
+def diagnose(run: Run) -> list[Finding]:
+    return examine(run).findings
+
+
+def examine(run: Run) -> Diagnosis:
+    samples = Counter(run.table("samples")["process"].tolist())
+    recorded = [one for one in run.processes() if one.start or samples[one.index]]
+    recorded.sort(key=lambda one: (one.name == "DataLoader worker", -samples[one.index]))
+    judged = recorded[: _MOST_PROCESSES + sum(one.rank is not None and not one.name for one in recorded)]
+    loop = max(overview.loops(run), key=lambda one: one.steps, default=None)
+    growth = {one: process_growth(run, one, loop) for one in judged}
+    found = _merged({one: its.findings for one, its in growth.items()})
     leaks = [finding for finding in found if finding.severity == Severity.LEAK]
     if not leaks:
         found += peak.breakdowns(run, judged)
-    found += [*endings.findings(run), *allocator.findings(run, leaks), *contention.findings(run)]
-    return sorted(found, key=_importance)
+    # Growth outside the allocator may be another process's, and can cause a failure all the same.
+    suspects = [
+        f for f in found if f.severity == Severity.LEAK or (f.kind == Kind.NATIVE and f.device != "cpu")
+    ]
+    found += [*endings.findings(run), *allocator.findings(run, suspects), *contention.findings(run)]
+    accounts = [account for its in growth.values() for account in its.accounts]
+    return Diagnosis(sorted(found, key=_importance), accounts)
 
 
 def _merged(by_process: dict[Process, list[Finding]]) -> list[Finding]:
@@ -35,9 +54,8 @@ def _merged(by_process: dict[Process, list[Finding]]) -> list[Finding]:
     for one, findings in by_process.items():
         for finding in findings:
             rank = one.rank if finding.severity == Severity.LEAK else None
-            groups.setdefault((one.role, rank, finding.severity, finding.kind, finding.holder), []).append(
-                finding
-            )
+            cause = finding.holder or (finding.fix, (finding.device or "").partition(":")[0])
+            groups.setdefault((one.role, rank, finding.severity, finding.kind, cause), []).append(finding)
     merged = []
     for group in groups.values():
         first = min(group, key=_importance)
@@ -46,13 +64,13 @@ def _merged(by_process: dict[Process, list[Finding]]) -> list[Finding]:
     return merged
 
 
-def _importance(finding: Finding) -> tuple[int, bool, bool, float]:
+def _importance(finding: Finding) -> tuple[int, bool, int, float]:
     pace = finding.bytes_per_second or finding.bytes_per_step or 0.0
     # Of several failures, the last is the one that ended the run.
     size = finding.time if finding.kind == Kind.OOM and finding.device != "cpu" else finding.bytes
     return (
         SEVERITIES.index(finding.severity),
         finding.kind != Kind.OOM,
-        finding.severity == Severity.NOTE and bool(finding.figures),
+        (finding.severity == Severity.NOTE) * (bool(finding.figures) + 2 * (finding.kind == Kind.CONTENTION)),
         -(pace if finding.severity == Severity.LEAK else size or 0),
     )

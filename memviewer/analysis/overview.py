@@ -11,17 +11,14 @@ from memviewer.analysis import endings
 from memviewer.analysis.allocator import DeviceTotals, devices
 from memviewer.analysis.common.finding import Kind
 from memviewer.analysis.common.process_groups import leads
-from memviewer.analysis.leaks.history import histories
+from memviewer.analysis.growth.history import histories
+from memviewer.analysis.growth.thresholds import FEWEST_SAMPLES, FEWEST_SECONDS, FEWEST_STEPS
 from memviewer.common.units import counted
 from memviewer.store.core.run import Process, Run
 from recorder.format.storage import LOST_ROWS
 from recorder.format.timeline import Ending
 
-_FEWEST_LOOKS = 4
-"""Growth is told from warm-up by three rises."""
 _LEAST_REACH = 0.1
-_FEWEST_STEPS = 10
-_FEWEST_SECONDS = 10.0
 
 # Where each peak may be recorded. The highest of them counts.
 _HOST_PEAKS = {
@@ -106,10 +103,10 @@ def memory_ending(dead: Sequence[Process]) -> str:
 
 def loop_steps(run: Run) -> int:
     """Of the training loop. DataLoader workers count batches, of which there may be more."""
-    return max((process.steps for process in _loops(run)), default=0)
+    return max((process.steps for process in loops(run)), default=0)
 
 
-def _loops(run: Run) -> list[Process]:
+def loops(run: Run) -> list[Process]:
     """The processes whose steps are the run's."""
     stepping = [process for process in run.processes() if process.steps]
     return [process for process in stepping if leads(process)] or stepping
@@ -127,25 +124,25 @@ def why_unjudged(run: Run) -> str | None:
         return "it was seen from outside only; `memviewer attach PID --inject` finds holders"
     samples = run.table("samples")
     steps = loop_steps(run)
-    if 0 < steps < _FEWEST_STEPS:
+    if 0 < steps < FEWEST_STEPS:
         return f"{counted(steps, 'step')} cannot tell a leak from warm-up; record 60 or more"
-    if not steps and seconds(run) < _FEWEST_SECONDS:
+    if not steps and seconds(run) < FEWEST_SECONDS:
         return "no steps were seen, and the run is too short to judge by time; `Recorder.step()` marks them"
     if not len(samples):
         return "the run has no deep sample, so only its totals are known"
     sampled = set(samples["process"].tolist())
     best = 0
-    for process in (p for p in _loops(run) or run.processes() if p.index in sampled):
+    for process in (p for p in loops(run) or run.processes() if p.index in sampled):
         stepped, _, pauses = histories(run, process)
         # The count of nodes is known in each sample whose search for holders ran.
-        looks = [history.samples[history.samples["nodes"] >= 0] for history in (stepped, *pauses)]
+        looks = [one.samples[one.samples["nodes"] >= 0] for one in (stepped, *pauses) if one]
         reach = int(looks[0]["step"].max(initial=0))
-        if len(looks[0]) >= _FEWEST_LOOKS and reach < process.steps * _LEAST_REACH:
+        if len(looks[0]) >= FEWEST_SAMPLES and reach < process.steps * _LEAST_REACH:
             return f"its deep samples end at step {reach:,} of {process.steps:,}"
         best = max(best, *map(len, looks))
-        if best >= _FEWEST_LOOKS:
+        if best >= FEWEST_SAMPLES:
             return None
-    return f"it has only {counted(best, 'deep sample')} to compare, and it takes {_FEWEST_LOOKS}"
+    return f"it has only {counted(best, 'deep sample')} to compare, and it takes {FEWEST_SAMPLES}"
 
 
 def seconds(run: Run) -> float:

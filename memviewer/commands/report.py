@@ -12,6 +12,7 @@ from memviewer.common.units import parse_bytes
 
 EXAMPLES = """examples:
   memviewer report run.h5                                  the findings and the peaks
+  memviewer report run.h5 --verbose                        every note, pool and device in full
   memviewer report run.h5 --json                           the same for a program
   memviewer report run.h5 --html run.html --anonymize      one page for a bug report
   memviewer report run.h5 --fail-on leak --max-peak 8GiB   exit with 1 if either gate fails
@@ -22,11 +23,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = EXAMPLES
     parser.add_argument("sources", nargs="+", metavar="SOURCE", help=sources.HELP)
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("-v", "--verbose", action="store_true", help="print every finding, pool and device")
     parser.add_argument("--html", metavar="OUT.html", help="also write one offline page with plots")
     parser.add_argument(
         "--fail-on",
-        choices=("leak", "warning"),
-        help="exit with 1 on a finding this severe or worse, or if the run is too short to judge",
+        choices=("leak", "overflow", "warning"),
+        help="exit with 1 on a leak or a run too short to judge; with `overflow` also on a buffer that will "
+        "not fit, and with `warning` on any warning",
     )
     parser.add_argument(
         "--max-peak",
@@ -52,7 +55,7 @@ def execute(args: argparse.Namespace) -> int:
         if args.json:
             print(document.dumps(document.report_document(report)))
         else:
-            terminal.write_report(report, sys.stdout)
+            terminal.write_report(report, sys.stdout, verbose=args.verbose)
         failures = gates.failures(report, args.fail_on, limit)
     sys.stdout.flush()
     for line in failures:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from memviewer.analysis import allocator, overview
 from memviewer.analysis.common.finding import SEVERITIES, Finding, Kind, Severity
 from memviewer.analysis.common.process_groups import leads
-from memviewer.analysis.diagnosis import diagnose
+from memviewer.analysis.diagnosis import examine
 from memviewer.reports.ignores import Ignores
 from memviewer.store.allocator import allocator_of
 from memviewer.store.core.run import Process, Run
@@ -30,7 +30,7 @@ class Part:
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        self.findings = diagnose(run)
+        self.findings, self.accounts = examine(run)
         self.processes = {process.index: process for process in run.processes()}
         self.devices = allocator.devices(run)
         self.peaks = overview.peaks(run, self.devices)
@@ -39,6 +39,8 @@ class Part:
         self.died_of_memory = overview.died_of_memory(run)
         self.unjudged = overview.why_unjudged(run)
         self.steps = overview.loop_steps(run) or None
+        loop = max(overview.loops(run), key=lambda process: process.steps, default=None)
+        self.step_source = loop.step_source if loop else None
         self.seconds = overview.seconds(run)
 
     def what_ifs(self) -> dict[tuple[int, str], allocator.WhatIf]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from memviewer.analysis import allocator
+from memviewer.analysis.growth.attribute import Account
 from memviewer.reports.content import Entry, Part, Report, worst_ending
 
 SCHEMA = 1
@@ -51,6 +52,7 @@ def report_document(report: Report) -> dict[str, Any]:
             for part in parts
             for peak in part.peaks
         ],
+        "pools": [_pool(part, account) for part in parts for account in part.accounts],
         "devices": [device for part in parts for device in _devices(part)],
         "ooms": [_oom(part, oom) for part in parts for oom in allocator.ooms(part.run, part.findings)],
         "gaps": [
@@ -82,10 +84,19 @@ def finding_document(entry: Entry) -> dict[str, Any]:
         "since_step": finding.since_step,
         "bytes_left": finding.bytes_left,
         "steps_left": finding.steps_left,
+        "seconds_left": _whole(finding.seconds_left),
+        "will_not_fit": finding.will_not_fit,
         "holder": finding.holder,
         "other_holders": finding.other_holders,
         "sites": [
-            {"file": s.file, "line": s.line, "function": s.function, "role": s.role, "source": s.source}
+            {
+                "file": s.file,
+                "line": s.line,
+                "function": s.function,
+                "role": s.role,
+                "source": s.source,
+                "guessed": s.guessed,
+            }
             for s in finding.sites
         ],
         "summary": finding.summary,
@@ -93,6 +104,21 @@ def finding_document(entry: Entry) -> dict[str, Any]:
         "figures": [{"label": label, "bytes": size} for label, size in finding.figures],
         "ignored_by": entry.ignored_by,
         "source": entry.part.run.name,
+    }
+
+
+def _pool(part: Part, account: Account) -> dict[str, Any]:
+    pool, trend = account.pool, account.pool.trend
+    return {
+        **_owner(part, pool.history.process.index),
+        "pool": pool.kind.name.lower(),
+        "device": pool.device,
+        "per": pool.history.unit,
+        "shape": trend.shape.name.lower(),
+        "rate": round(trend.rate),
+        "resolution": round(trend.resolution),
+        "shares": [{"holder": holder, "rate": round(rate)} for holder, rate in account.shares.items()],
+        "remainder": round(account.remainder),
     }
 
 

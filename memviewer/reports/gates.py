@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from memviewer.analysis.common.finding import SEVERITIES
+from memviewer.analysis.common.finding import Severity
 from memviewer.common.units import counted, format_bytes
 from memviewer.reports.content import Report
 
@@ -11,7 +11,11 @@ def failures(report: Report, fail_on: str | None, max_peak: int | None) -> list[
     """One line for each gate that failed."""
     lines = []
     if fail_on is not None:
-        for severity in SEVERITIES[: SEVERITIES.index(fail_on) + 1]:
+        if fail_on == "overflow" and (
+            full := [e for e in report.with_severity(Severity.WARNING) if e.finding.will_not_fit]
+        ):
+            lines.append(f"--fail-on {fail_on}: {counted(len(full), 'buffer')} will not fit")
+        for severity in (Severity.LEAK, Severity.WARNING) if fail_on == "warning" else (Severity.LEAK,):
             if found := report.with_severity(severity):
                 lines.append(f"--fail-on {fail_on}: {counted(len(found), severity)} found")
         for part in report.unjudged:

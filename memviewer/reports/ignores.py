@@ -11,6 +11,7 @@ from typing import Any
 
 from memviewer.analysis.common.finding import Finding, Severity, Site
 from memviewer.common.errors import MemviewerError
+from memviewer.store.core.holder_paths import without_scope
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -41,7 +42,7 @@ class Ignores:
 
     def _holder_rule(self, path: str) -> str | None:
         # The function that owns a local is not a holder, nor are the words `local` and `global`.
-        name = re.sub(r"^.*?\b(?:local|global) ", "", path)
+        name = without_scope(path)
         for holder in self.holders:
             if re.search(rf"(?<!\w){re.escape(holder)}(?!\w)", path if " " in holder else name):
                 return holder

@@ -20,7 +20,7 @@ from memviewer.store.core.run import Run
 
 _TAG_STYLES = {
     "bold red": ("LEAK", "NEW", "NEW LEAK", "REMAINS", "STILL LEAKS"),
-    "bold yellow": ("WARNING", "UNKNOWN", "GAP"),
+    "bold yellow": ("WARNING", "UNKNOWN", "GROWING", "GAP"),
     "bold green": ("OK", "GONE", "FIXED"),
 }
 _ROW_STYLES = {"held by": "bold", "fix": "green"}
@@ -39,8 +39,9 @@ def print_report(runs: Sequence[Run], stream: TextIO, brief: bool = False) -> No
     write_report(Report(runs, ignores), stream, brief)
 
 
-def write_report(report: Report, stream: TextIO, brief: bool = False) -> None:
-    write_cards(map(wording.heading, report.parts), wording.cards(report, brief), stream)
+def write_report(report: Report, stream: TextIO, brief: bool = False, verbose: bool = False) -> None:
+    cards = wording.cards(report) if verbose else wording.short_cards(report, totals=not brief)
+    write_cards(map(wording.heading, report.parts), cards, stream)
 
 
 def write_cards(headings: Iterable[str], cards: Iterable[wording.Card], stream: TextIO) -> None:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from memviewer.analysis.allocator import DeviceTotals
 from memviewer.analysis.common.finding import Finding, Kind, Severity, Site
 from memviewer.analysis.common.process_groups import leads, process_label
+from memviewer.analysis.growth.pools import HELD
+from memviewer.analysis.growth.thresholds import POOL_RATE
 from memviewer.analysis.overview import memory_ending
 from memviewer.common.units import counted, format_bytes, format_seconds
 from memviewer.reports.content import Entry, Part, Report
@@ -16,6 +18,15 @@ from memviewer.store.control import was_left_running
 from recorder.format.timeline import Ending
 
 _MOST_SITES = 3
+_SCREEN_ROWS = 16
+"""Rows of details. With headlines and the peaks they fill a terminal."""
+_STEP_MEANINGS = {
+    "explicit": "a call of Recorder.step()",
+    "optimizer": "an optimizer update",
+    "batch": "a batch of a DataLoader worker",
+    "backward": "a backward pass",
+    "model": "a call of the model (in generation, a token)",
+}
 _FITS = {True: " (would have fitted)", False: " (still out of memory)", None: ""}
 _ENDINGS = {
     Ending.EXIT: "ran to its end",
@@ -37,20 +48,55 @@ class Card(NamedTuple):
     """Rows of a name and its figures."""
 
 
-def cards(report: Report, brief: bool = False) -> Iterator[Card]:
-    """With `brief`, notes are cut down to their headlines when there is something more urgent."""
-    urgent = report.with_severity(Severity.LEAK, Severity.WARNING)
-    urgent.sort(key=lambda entry: not (entry.finding.kind == Kind.OOM and entry.part.died_of_memory))
-    for entry in urgent:
-        yield _entry_card(report, entry)
-    yield from _verdicts(report, urgent)
-    for entry in report.with_severity(Severity.NOTE):
-        card = _entry_card(report, entry)
-        yield Card(card.tag, card.headline) if brief and urgent else card
+def cards(report: Report) -> Iterator[Card]:
+    """The whole report."""
+    yield from _urgent_cards(report)
+    yield from (_entry_card(report, entry) for entry in report.with_severity(Severity.NOTE))
     for part in report.parts:
         yield from caveats(report, part)
-        if not brief:
-            yield from _totals(report, part)
+        yield from _pools(report, part)
+        yield from _peaks(report, part)
+        yield from _devices(report, part)
+
+
+def short_cards(report: Report, totals: bool = True) -> Iterator[Card]:
+    """What fits on a screen: the verdict and the first findings, and the headlines of the rest."""
+    notes = report.with_severity(Severity.NOTE)
+    found = [*_urgent_cards(report), *(_entry_card(report, entry) for entry in notes)]
+    urgent, room, cut = bool(report.with_severity(Severity.LEAK, Severity.WARNING)), _SCREEN_ROWS, False
+    minor = [_entry_card(report, entry) for entry in notes if urgent or entry.finding.kind == Kind.CONTENTION]
+    for card in found:
+        rows = len(card.rows) + len(card.table)
+        if rows and ((card in minor and card.tag == "NOTE") or (rows > room and room < _SCREEN_ROWS)):
+            holder = dict(card.rows).get("held by", "").partition("   ")[0] * (card.tag != "NOTE")
+            card, cut = Card(card.tag, ", held by ".join(filter(None, (card.headline, holder)))), True
+        room -= len(card.rows) + len(card.table)
+        yield card
+    for part in report.parts:
+        yield from caveats(report, part)
+        if totals:
+            yield from _peaks(report, part)
+            if part.run.kind == "snapshot" or any(
+                f.kind in (Kind.OOM, Kind.FRAGMENTATION) for f in part.findings
+            ):
+                yield from _devices(report, part)
+    if cut:
+        yield Card("", "`memviewer report --verbose` has these in full.")
+
+
+def _urgent_cards(report: Report) -> Iterator[Card]:
+    """The verdict comes first. A leak or a death from memory is its own verdict."""
+
+    def is_fatal(entry: Entry) -> bool:
+        return bool(entry.finding.kind == Kind.OOM and entry.part.died_of_memory)
+
+    urgent = sorted(
+        report.with_severity(Severity.LEAK, Severity.WARNING), key=lambda entry: not is_fatal(entry)
+    )
+    verdicts = [entry for entry in urgent if is_fatal(entry) or entry.finding.severity == Severity.LEAK]
+    yield from (_entry_card(report, entry) for entry in verdicts)
+    yield from _verdicts(report, urgent)
+    yield from (_entry_card(report, entry) for entry in urgent[len(verdicts) :])
 
 
 def heading(part: Part) -> str:
@@ -67,7 +113,9 @@ def heading(part: Part) -> str:
         facts.append(failed[0])
     elif part.complete or part.ended != Ending.EXIT:
         facts.append(_ENDINGS[part.ended])
-    return f"{part.run.name}: {', '.join(facts)}{'' if part.complete else '; the recording is incomplete'}"
+    text = f"{part.run.name}: {', '.join(facts)}{'' if part.complete else '; the recording is incomplete'}"
+    meaning = _STEP_MEANINGS.get(part.step_source or "")
+    return f"{text}. A step is {meaning}." if meaning else text
 
 
 def rate(finding: Finding) -> str | None:
@@ -79,16 +127,24 @@ def rate(finding: Finding) -> str | None:
 
 def headline(finding: Finding) -> str:
     speed = rate(finding)
+    if finding.will_not_fit:
+        return finding.title + _time_left(finding)
     if finding.severity != Severity.LEAK or speed is None:
         return finding.title or finding.kind
     text = speed if finding.since_step is None else f"{speed} since step {finding.since_step:,}"
     if finding.bytes_left is not None:
         memory = "RAM" if finding.device in (None, "cpu") else finding.device
-        text += f"; {format_bytes(finding.bytes_left)} of {memory} left"
-        if finding.steps_left is not None:
-            rounded = round(finding.steps_left, 1 - int(math.log10(max(finding.steps_left, 1))))
-            text += f", gone in about {counted(rounded, 'step')}"
+        text += f"; {format_bytes(finding.bytes_left)} of {memory} left{_time_left(finding)}"
     return text
+
+
+def _time_left(finding: Finding) -> str:
+    spans = []
+    if (steps := finding.steps_left) is not None:
+        spans.append(counted(round(steps, 1 - int(math.log10(max(steps, 1)))), "step"))
+    if finding.seconds_left is not None:
+        spans.append(format_seconds(finding.seconds_left))
+    return f", gone in about {' or '.join(spans)}" if spans else ""
 
 
 def finding_rows(entry: Entry) -> list[tuple[str, str]]:
@@ -113,7 +169,8 @@ def _site(site: Site, folder: str) -> str:
     file = site.file
     if folder and file.startswith((folder + "/", folder + "\\")):
         file = file[len(folder) + 1 :]
-    return f"{file}:{site.line}  {(site.source or '').strip() or site.function}".rstrip()
+    text = f"{file}:{site.line}  {(site.source or '').strip() or site.function}".rstrip()
+    return text + "   (a guess from the source)" * site.guessed
 
 
 def _entry_card(report: Report, entry: Entry) -> Card:
@@ -154,7 +211,35 @@ def _verdicts(report: Report, urgent: list[Entry]) -> Iterator[Card]:
         text = f"{_prefix(report, part)}No leak found in {span}{' so far' if part.run.live else ''}"
         if any(entry.ignored_by and entry.part is part for entry in report.entries):
             text += ", beyond the ignored growth"
-        yield Card("OK", text + (", but see the gaps below." if part.gaps or part.run.warnings else "."))
+        if any(entry.part is part and entry.finding.still_grows for entry in urgent):
+            yield Card("GROWING", f"{text}, but memory is still growing: see the warning.")
+        elif any(entry.part is part and entry.finding.kind == Kind.TENSOR_ACCUMULATION for entry in urgent):
+            yield Card("WARNING", f"{text}, but much memory is held for nothing.")
+        else:
+            text += ", but see the gaps below." if part.gaps or part.run.warnings else "."
+            yield Card("OK", text + _measured_claim(part))
+
+
+def _measured_claim(part: Part) -> str:
+    accounts = [
+        a for a in part.accounts if a.pool.kind in HELD and a.pool.history.by_step == bool(part.steps)
+    ]
+    if not accounts:
+        return ""
+    history = accounts[0].pool.history
+    most = max(POOL_RATE * history.scale, *(account.unexplained_rate for account in accounts))
+    return f" Memory with no known cause grew by at most {format_bytes(most)} per {history.unit}."
+
+
+def _pools(report: Report, part: Part) -> Iterator[Card]:
+    for account in part.accounts:
+        pool, history = account.pool, account.pool.history
+        if pool.is_notable(pool.trend.rate):
+            whose = f" in {process_label(history.process)}" if len(part.processes) > 1 else ""
+            title = f"{_prefix(report, part)}Growth per {history.unit} of {pool.kind.value} on {pool.device}"
+            shares = {**account.shares, "remainder": account.remainder, "in all": pool.trend.rate}
+            table = tuple((name, format_bytes(size)) for name, size in shares.items())
+            yield Card("", f"{title}{whose}, {pool.trend.shape.value}", table=table)
 
 
 def caveats(report: Report, part: Part) -> Iterator[Card]:
@@ -165,22 +250,26 @@ def caveats(report: Report, part: Part) -> Iterator[Card]:
         yield Card("GAP", f"{_prefix(report, part)}{gap.probe}{since}: {gap.reason}")
 
 
-def _totals(report: Report, part: Part) -> Iterator[Card]:
-    def whose(index: int) -> str:
-        return f", {process_label(part.processes[index])}" if part.processes.keys() > {index} else ""
+def _whose(part: Part, index: int) -> str:
+    return f", {process_label(part.processes[index])}" if part.processes.keys() > {index} else ""
 
+
+def _peaks(report: Report, part: Part) -> Iterator[Card]:
     peaks = tuple(
         (
-            f"{p.device} {p.measure}{whose(p.process)}{'' if p.exact else ' (highest seen)'}",
+            f"{p.device} {p.measure}{_whose(part, p.process)}{'' if p.exact else ' (highest seen)'}",
             format_bytes(p.bytes),
         )
         for p in part.peaks
     )
     if peaks:
         yield Card("", f"{_prefix(report, part)}Peak memory", table=peaks)
+
+
+def _devices(report: Report, part: Part) -> Iterator[Card]:
     what_ifs = part.what_ifs()
     for device in part.devices:
-        name = f"{_prefix(report, part)}{device.name}{whose(device.process)}"
+        name = f"{_prefix(report, part)}{device.name}{_whose(part, device.process)}"
         yield _device_card(name, device)
         if what_if := what_ifs.get((device.process, device.name)):
             table = tuple(

@@ -28,6 +28,7 @@ TABLES = (
         ("saved_bytes", "i8", "Bytes that only those nodes hold."),
         ("python_blocks", "i8", "Blocks in use from Python's object allocator."),
         ("copied_bytes", "i8", "In a forked process: inherited bytes that it no longer shares."),
+        ("shared_bytes", "i8", "Resident shared memory, such as tensors that other processes sent."),
         ("stacks_sampled", "i1", "1 when small CPU blocks may lack a stack: sizes by line are estimates."),
     ),
     table(
@@ -78,6 +79,7 @@ TABLES = (
         ("objects", "i8", "Objects that match the path."),
         ("items", "i8", "For containers, their total length."),
         ("bound", "i8", "The most items that they will take; 0 for a limit whose value could not be read."),
+        ("bound_guessed", "i1", "1 when `bound` was read from the source, 0 when the container enforces it."),
         ("retained_bytes", "i8", "The sum of the next four."),
         ("tensor_bytes", "i8", "Storages of tensors."),
         ("saved_bytes", "i8", "Storages that only autograd graphs hold."),
@@ -87,6 +89,7 @@ TABLES = (
         ("pinned_bytes", "i8", "The part of storages and arrays that the views on them do not cover."),
         ("number_bytes", "i8", "The part of `python_bytes` that is single numbers and flat records of them."),
         ("tensors", "i8", "Tensors."),
+        ("sparse", "i1", "1 when it is a sparse tensor that has not been coalesced."),
         ("attached", "i8", "Tensors with a `grad_fn`."),
         ("nodes", "i8", "Autograd nodes."),
         ("oldest_step", "i8", "The step count since which its oldest content is known to exist."),

@@ -23,7 +23,7 @@ TABLES = (
         "info",
         "Facts such as the command and versions. The last row of a key counts; process -1 is the run.",
         PROCESS,
-        ("key", "text", "`command`, `cwd`, `host`, `python`, `torch`, `cores`, `env.RANK`, ..."),
+        ("key", "text", "`command`, `cwd`, `host`, `python`, `torch`, `cores`, `like_runs`, `env.RANK`, ..."),
         ("value", "text", "Its value."),
     ),
     table(
@@ -78,6 +78,15 @@ TABLES = (
         ("tensor_peak_bytes", "i8", "Their peak since the row before."),
         ("own_bytes", "i8", "The part of `heap_bytes` that deep samples left behind."),
         key=("process",),
+    ),
+    table(
+        "modes",
+        "Modes of torch that keep memory while they are on, read at the ends of ever fewer steps.",
+        PROCESS,
+        STEP,
+        TIME,
+        ("autocast", "i1", "1 inside `torch.autocast` with its cache enabled."),
+        ("profiler", "i1", "1 while a profiler records."),
     ),
     table(
         "watch",

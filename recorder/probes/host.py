@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 from ..format import TABLES, UNKNOWN
 from ..runtime.unpatched import time
 from ..system import memory
@@ -19,6 +21,7 @@ _HEAP_SHARE = 0.001
 """The part of the run's time that they may take otherwise."""
 _HEAP_WIDENING, _AFFORDABLE = 0.04, 0.005
 """They are also read whenever the step count has grown by this part; less often if they take longer."""
+_MODES_WIDENING = 1.3
 
 
 class HostMemory(Probe):
@@ -32,6 +35,7 @@ class HostMemory(Probe):
         self._early = _EARLY_ROWS
         self._allowance = _HEAP_ALLOWANCE
         self._last_reading = self._last_heap = self._heap_pause = self._heap_step = 0.0
+        self._modes_step = 0.0
         if memory.resident_and_data() is None:
             host.gap("host", "memory at each step is read from /proc, which this system lacks")
         elif memory.heap() is None:
@@ -39,7 +43,7 @@ class HostMemory(Probe):
 
     def on_restart(self) -> None:
         self._early, self._allowance = _EARLY_ROWS, _HEAP_ALLOWANCE
-        self._heap_step = 0.0
+        self._heap_step = self._modes_step = 0.0
 
     def on_step(self, now: float) -> None:
         host = self.host
@@ -51,10 +55,21 @@ class HostMemory(Probe):
             self._last_reading, self._early = now, max(self._early - 1, 0)
             self._allocations = self._allocations or host.find(Allocations)
             kernel = memory.resident_and_data() or _NOTHING
+            if step >= self._modes_step and duration == duration:
+                self._write_modes(step)
             if step >= self._heap_step or not 0 <= now - self._last_heap < self._heap_pause:
                 heap = self._read_heap(step, now)
         tensors = self._allocations.end_step() if self._allocations else _NOTHING
         self._write(step, now, duration, *kernel, *heap, *tensors, host.own_bytes)
+
+    def _write_modes(self, step: int) -> None:
+        """Autocast is on for one thread only, so the timer cannot read it."""
+        self._modes_step = step * _MODES_WIDENING
+        core = getattr(sys.modules.get("torch"), "_C", None)
+        if hasattr(core, "_is_any_autocast_enabled") and core is not None:
+            autocast = core._is_any_autocast_enabled() and core.is_autocast_cache_enabled()
+            profiler = getattr(sys.modules.get("torch.autograd.profiler"), "_is_profiler_enabled", False)
+            self.host.write("modes", {"autocast": int(autocast), "profiler": int(profiler)})
 
     def _read_heap(self, step: int, now: float) -> tuple[int, int]:
         """Its cost grows with malloc's free chunks, from microseconds to a tenth of a second."""

@@ -1,8 +1,8 @@
-"""In a forked process: how much of the memory that it inherited has been copied since."""
+"""Shared memory and, in a forked process, how much of what it inherited has been copied since."""
 
 from __future__ import annotations
 
-from ..system.memory import shared_bytes
+from ..system.memory import shared_bytes, shared_memory_bytes
 from .base import Host, Probe, Sample
 
 
@@ -17,6 +17,7 @@ class Sharing(Probe):
         self._copied = 0
 
     def before_sample(self, sample: Sample) -> None:
+        sample.summary["shared_bytes"] = shared_memory_bytes()
         shared = shared_bytes() if self.host.forked else None
         if shared is not None:
             self._copied += 0 if self._shared is None else self._shared - shared

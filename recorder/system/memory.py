@@ -13,6 +13,7 @@ from typing import Any
 from .descriptors import read_file
 
 _MALLINFO = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+_SHARED_MEMORY = re.compile(rb"RssShmem:\s*(\d+)")
 _WRITABLE = re.compile(rb"^(\w+)-(\w+) rw.p", re.MULTILINE)
 
 
@@ -37,6 +38,12 @@ def shared_bytes() -> int | None:
     lines = _read("smaps_rollup").splitlines()
     sizes = [int(line.split()[1]) for line in lines if line.startswith(b"Shared_Dirty")]
     return sum(sizes) * 1024 if sizes else None
+
+
+def shared_memory_bytes() -> int | None:
+    """Resident pages of shared memory, such as files in /dev/shm."""
+    match = _SHARED_MEMORY.search(_read("status"))
+    return int(match[1]) * 1024 if match else None
 
 
 def writable_ranges() -> list[tuple[int, int]]:

@@ -15,7 +15,7 @@ from tests.support.cli import MEMVIEWER, PATIENCE, environment, report, write_sc
 GIB = 1 << 30
 
 
-def watched(seconds, waiting=0.02, swap=0, gpu=None, processes=1):
+def watched(seconds, waiting=0.02, swap=0, gpu=None, processes=1, like_runs=1):
     """A run of ten steps a second, seen once a second. Each argument is a number or one for each second."""
     tables, time = MemoryTables(), np.arange(seconds)
     waits = np.cumsum(np.broadcast_to(waiting, seconds))
@@ -23,6 +23,7 @@ def watched(seconds, waiting=0.02, swap=0, gpu=None, processes=1):
         shared = [{"process": process, "step": 10 * t, "time": 1e9 + t} for t in time]
         tables.add("processes", [{"process": process, "pid": 1 + process, "role": "main", "time": 1e9}])
         tables.add("info", [{"process": process, "key": "cores", "value": "8"}])
+        tables.add("info", [{"process": process, "key": "like_runs", "value": str(like_runs)}])
         tables.add("steps", shared)
         sizes = zip(shared, waits * (1 + process / 10), np.broadcast_to(swap, seconds), strict=True)
         tables.add(
@@ -36,9 +37,14 @@ def watched(seconds, waiting=0.02, swap=0, gpu=None, processes=1):
 
 def test_waiting_that_begins_late_is_dated_and_measured():
     (finding,) = watched(400, np.where(np.arange(400) > 300, 0.7, 0.02))
-    assert (finding.severity, finding.kind, finding.since_step) == ("warning", "contention", 3000)
+    assert (finding.severity, finding.kind, finding.since_step) == ("note", "contention", 3000)
     assert "70% of the time" in finding.summary and "65 threads and 8 cores" in finding.summary
     assert "OMP_NUM_THREADS" in finding.fix
+
+
+def test_waiting_is_a_warning_when_the_users_own_runs_compete():
+    (finding,) = watched(100, 0.5, like_runs=10)
+    assert finding.severity == "warning" and "10 of your runs" in finding.summary
 
 
 def test_a_short_burst_or_a_little_waiting_is_no_finding():

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.leaks.test_scripts import HEALTHY, LEAKS, text
+from tests.analysis.growth.test_scripts import HEALTHY, LEAKS, alarms, expected_alarms, text
 from tests.support.forked import diagnose_all
 from tests.support.gpu import gpu_environment
 
@@ -114,7 +114,7 @@ def test_a_leak_has_the_line_that_it_has_on_the_cpu(own, name):
 def test_a_healthy_run_raises_no_alarm_and_its_memory_is_explained(own, name):
     # On a device, cuBLAS workspaces outweigh this small model, so its fixed cost does not make the peak.
     kind, words = (HEALTHY | {"ok_layers_unfrozen_in_turn": ("bounded", "optimizer.state")})[name]
-    assert [finding.summary for finding in own[name] if finding.severity != "note"] == []
+    assert alarms(own[name]) == expected_alarms(name)
     assert any(f.kind == kind and words in f"{f.holder} {f.summary}" for f in own[name]), own[name]
 
 

@@ -79,3 +79,18 @@ def test_what_the_kernel_keeps_behind_the_users_back_is_named(notebook):
     assert "Out[" in paths[3]
     assert "Out[" in paths[5] or "_" in paths[5].split()
     assert "sys.last_traceback" in paths[7] and "hidden" in paths[7]
+
+
+def test_results_and_errors_of_earlier_cells_are_named_with_a_fix_that_frees_them(notebook):
+    folder, cell = notebook
+    cell("%reset -f out\nrec = Recorder('dead.h5').start()")
+    cell(f"torch.ones({10 * MIB})")
+    number = int(cell("len(In) - 2")["text/plain"])
+    cell(f"def forward():\n    hidden = torch.ones({5 * MIB})\n    raise ValueError\nforward()", "error")
+    cell("rec.snapshot()\nrec.stop()")
+    (warning,) = (f for f in report(folder / "dead.h5")["findings"] if "notebook" in f["summary"])
+    assert f"Out[{number}] 40.0 MiB, sys.last_traceback 20.0 MiB" in warning["summary"]
+    commands = warning["fix"].split("`")
+    cell(f"{commands[1]}\n{commands[5]}")
+    cell("rec = Recorder('freed.h5').start()\nrec.snapshot()\nrec.stop()")
+    assert [f for f in report(folder / "freed.h5")["findings"] if "notebook" in f["summary"]] == []

@@ -67,7 +67,7 @@ def test_the_bound_of_another_class_with_the_same_attribute_is_none(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "rank", "joins"),
+    ("text", "effect", "joins"),
     [
         ("self.items[key].append(x)", 0, False),
         ("items += x", 0, True),
@@ -77,9 +77,9 @@ def test_the_bound_of_another_class_with_the_same_attribute_is_none(tmp_path):
         ("items = model(x)", 1, False),
     ],
 )
-def test_a_statement_that_builds_on_a_name_ranks_first(tmp_path, recwarn, text, rank, joins):
+def test_a_statement_that_builds_on_a_name_comes_first(tmp_path, recwarn, text, effect, joins):
     (statement,) = reading(tmp_path, f'items = []\npattern = "\\d"\n{text}').statements
-    assert (statement.frame.line, statement.rank, statement.joins) == (3, rank, joins)
+    assert (statement.frame.line, statement.effect, statement.joins) == (3, effect, joins)
     assert not recwarn.list
 
 

@@ -10,8 +10,8 @@ from memviewer.analysis.allocator.failure import FIXED, Failure
 from memviewer.analysis.allocator.holders import Share
 from memviewer.analysis.allocator.suspects import guilty_leak
 from memviewer.analysis.common.finding import Finding
-from memviewer.analysis.common.holder_tree import lies_under, variable_name
 from memviewer.common.units import format_bytes as size
+from memviewer.store.core.holder_paths import lies_under, variable_name
 from memviewer.store.core.run import Run
 
 _FIXED_SHARE = 0.80

@@ -9,7 +9,6 @@ import numpy as np
 
 from memviewer.analysis.allocator import causes
 from memviewer.analysis.allocator.facts import device_facts
-from memviewer.analysis.allocator.ledger import BLUR, readings
 from memviewer.analysis.allocator.postmortem import PostMortem, ooms
 from memviewer.analysis.allocator.totals import DeviceTotals, devices
 from memviewer.analysis.common.finding import Finding, Kind, Severity
@@ -19,21 +18,15 @@ from recorder.format.caching import MIB
 
 _WASTED_SHARE, _WASTED_BYTES = 0.25, 256 * MIB
 _CROWDED_SHARE = 0.8
-_WARM_UP_STEPS, _WARM_UP_SHARE = 2, 0.2
-"""Kernels and libraries are loaded when they are first used."""
-_PERIODS = 4
-_FEWEST_SECONDS = 120
-"""For a process with no steps, whose start-up cannot be told from the rest."""
 
 
 def findings(run: Run, leaks: Sequence[Finding]) -> list[Finding]:
     """`leaks` are those found so far, which may be the cause of an OOM."""
     totals = devices(run) if run.tables.length("devices") else []
-    growth = [finding for one in totals if (finding := _growth_outside(run, one))]
-    failures = list(_failures(ooms(run, [*leaks, *growth])))
+    failures = list(_failures(ooms(run, leaks)))
     failed = {(finding.process, finding.device) for finding in failures}
     waste = [_fragmentation(run, one) for one in totals if (one.process, one.name) not in failed]
-    return [*growth, *failures, *filter(None, waste)]
+    return [*failures, *filter(None, waste)]
 
 
 def _failures(reports: list[PostMortem]) -> Iterator[Finding]:
@@ -75,62 +68,6 @@ def _failures(reports: list[PostMortem]) -> Iterator[Finding]:
             event=report.event,
             figures=report.figures,
         )
-
-
-def _growth_outside(run: Run, totals: DeviceTotals) -> Finding | None:
-    """Growth that goes on through every period after warm-up."""
-    seen = readings(run, totals.process, totals.name)
-    own = ~np.isnan(seen.outside)
-    certain = own.sum() >= 2 * _PERIODS
-    values = seen.outside if certain else seen.beyond
-    rows = np.flatnonzero(own) if certain else np.arange(len(values))
-    stepped = seen.step.max(initial=0) > 0
-    rows = rows[seen.step[rows] >= _WARM_UP_STEPS] if stepped else rows
-    rows = rows[int(_WARM_UP_SHARE * len(rows)) :]
-    if len(np.unique(seen.step[rows]) if stepped else rows) < 2 * _PERIODS:
-        return None
-    if not stepped and np.ptp(seen.time[rows]) < _FEWEST_SECONDS:
-        return None
-    periods = np.array_split(rows, _PERIODS)
-    level, time, step = (np.array([np.median(v[p]) for p in periods]) for v in (values, seen.time, seen.step))
-    rise = level[-1] - level[0]
-    if rise < 2 * BLUR or np.diff(level).min() < rise / (4 * _PERIODS):
-        return None
-    per_step = float(rise / (step[-1] - step[0])) if step[-1] > step[0] else None
-    per_second = float(rise / (time[-1] - time[0]))
-    rate = f"{size(per_step)} per step" if per_step else f"{size(per_second)} per second"
-    whose = "This process's memory" if certain else "Memory in use"
-    summary = (
-        f"{whose} on {totals.name} grows by {rate} outside PyTorch's allocator, where no tensor shows it."
-    )
-    if not certain:
-        summary += " NVML does not say which process holds it, so it may be another's."
-    left = totals.ledger.parts["free"]
-    return Finding(
-        severity=Severity.LEAK if certain else Severity.WARNING,
-        kind=Kind.NATIVE,
-        title=f"{rate} outside the allocator",
-        summary=summary,
-        fix=(
-            "Look for what the loop creates again and again without PyTorch's allocator: process groups, "
-            "CUDA graphs, kernels or cuFFT plans for ever new shapes, simulator environments that are never "
-            "closed, or another library's arrays. Create them once, or release them."
-        ),
-        process=totals.process,
-        device=totals.name,
-        bytes=int(values[rows[-1]] - np.nanmin(values)),
-        bytes_per_step=per_step,
-        bytes_per_second=per_second,
-        estimated=True,
-        since_step=int(seen.step[np.append(0, np.flatnonzero(values <= np.nanmin(values)))[-1]])
-        if per_step
-        else None,
-        bytes_left=left,
-        steps_left=int(left / per_step) if left is not None and per_step else None,
-        step=int(seen.step[rows[-1]]),
-        time=float(seen.time[rows[-1]]),
-        figures=totals.ledger.rows,
-    )
 
 
 def _fragmentation(run: Run, totals: DeviceTotals) -> Finding | None:

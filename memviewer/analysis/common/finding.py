@@ -47,6 +47,8 @@ class Site:
     user: bool = True
     source: str | None = None
     """The text of the line, where the recording has it."""
+    guessed: bool = False
+    """It was found by reading the source, and was not seen to run."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,8 @@ class Finding:
     bytes_left: int | None = None
     """Memory still free where the growth is."""
     steps_left: int | None = None
+    will_not_fit: bool = False
+    """A buffer with a bound, which needs more memory than is left."""
     step: int | None = None
     """With `time`, `sample` and `event`: where the evidence shows best."""
     time: float | None = None
@@ -87,3 +91,22 @@ class Finding:
     event: int | None = None
     figures: tuple[tuple[str, int | None], ...] = ()
     """A labelled breakdown in bytes, to show as a small table."""
+
+    @property
+    def still_grows(self) -> bool:
+        """Whether it warns of growth that had not ended, and is not proven to be a leak."""
+        return (
+            self.severity == Severity.WARNING
+            and self.kind != Kind.PERIODIC
+            and bool(self.bytes_per_step or self.bytes_per_second)
+        )
+
+    @property
+    def seconds_left(self) -> float | None:
+        """Until memory runs out, for growth that will go on until then."""
+        goes_on = self.steps_left is not None or (
+            self.bytes_per_step is None and self.severity == Severity.LEAK
+        )
+        if not self.bytes_per_second or self.bytes_left is None or not (goes_on or self.will_not_fit):
+            return None
+        return self.bytes_left / self.bytes_per_second

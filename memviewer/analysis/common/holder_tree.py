@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from memviewer.store.core.holder_paths import lies_under
 from memviewer.store.core.run import Run
 
 
@@ -66,17 +66,6 @@ def walk(holders: Iterable[HolderNode]) -> Iterator[HolderNode]:
     while waiting:
         yield (holder := waiting.pop())
         waiting.extend(reversed(holder.children))
-
-
-def lies_under(path: str | None, *outer: str) -> bool:
-    """Whether a path is one of the others or goes on from it. `losses_of_today` is not under `losses`."""
-    return any(path and path.startswith(one) and path[len(one) :][:1] in " .[(" for one in outer)
-
-
-def variable_name(path: str) -> str:
-    """The path as it is written in code: `agent.saved_actions`."""
-    path = re.sub(r"^(global|.*\(\) local) ", "", path)
-    return re.sub(r"(\._\w+)?\.<(?!cache>).*", "", path)  # the rest has no name in code
 
 
 def find(roots: Iterable[HolderNode], path: str) -> HolderNode | None:

@@ -8,11 +8,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from memviewer.analysis.common.finding import CATEGORY_WORDS, Finding, Kind, Severity
-from memviewer.analysis.common.holder_tree import lies_under
-from memviewer.analysis.leaks import evidence
-from memviewer.analysis.leaks.history import History, Track
-from memviewer.common.units import counted, format_bytes
+from memviewer.common.units import format_bytes
 from memviewer.store.allocator import allocator_of
+from memviewer.store.core.holder_paths import shortened
 from memviewer.store.core.run import Process, Run
 from memviewer.store.core.tables import Rows
 from recorder.format.objects import CATEGORIES
@@ -25,40 +23,6 @@ _MINOR_DEVICE = 0.1
 """A device that holds less than this part of what the fullest one holds gets no note."""
 _MOST_MODULES = 4
 _SMALLEST = 64 << 10
-
-
-def episodes(before_backward: History, leaking: set[str]) -> Iterator[Finding]:
-    """Containers of attached tensors that backward needs, and that are emptied after it."""
-    piles = [
-        track
-        for track in before_backward.tracks
-        if _is_pile(track) and not any(lies_under(path, track.path) for path in leaking)
-    ]
-    track = max(piles, key=lambda track: track.rows["retained_bytes"].max(), default=None)
-    if track is not None:
-        fullest = track.rows[track.rows["retained_bytes"].argmax()]
-        size, name = int(fullest["retained_bytes"]), evidence.variable(track)
-        yield Finding(
-            Severity.NOTE,
-            Kind.PERIODIC,
-            f"Within an episode {name} piles up the graphs of {counted(int(fullest['attached']), 'tensor')}. "
-            "Backward needs them, and they are released after it. This is no leak.",
-            "Do not detach these: that would stop learning. To lower the peak, update after fewer "
-            "actions, or "
-            "act under torch.no_grad() and compute the log-probabilities again from the stored observations.",
-            title=f"Graphs of one episode take {format_bytes(size)}",
-            holder=evidence.shortened(track.path),
-            sites=evidence.sites([track]),
-            bytes=size,
-            device=evidence.device_of(track),
-            **evidence.moment(before_backward, int(fullest["sample"])),
-        )
-
-
-def _is_pile(track: Track) -> bool:
-    items, attached, feeds_loss = (track.rows[column].max() for column in ("items", "attached", "feeds_loss"))
-    lasting = track.origin == "user" and not track.multiplies and len(track.rows) > 1
-    return bool(lasting and items > 2 and attached > 2 and feeds_loss == 1)
 
 
 def breakdowns(run: Run, processes: list[Process]) -> Iterator[Finding]:
@@ -160,7 +124,7 @@ def _largest_holder(run: Run, usage: np.void) -> str | None:
     """The deepest path that still holds most of the other tensors."""
     rows = run.sample_rows("holders", int(usage["process"]), int(usage["sample"]))
     rows = rows[(2 * rows["tensor_bytes"] > usage["other"]) & (rows["tensor_bytes"] < 1.1 * usage["other"])]
-    return evidence.shortened(run.text(rows["path"][-1])) if len(rows) else None
+    return shortened(run.text(rows["path"][-1])) if len(rows) else None
 
 
 def _modules(run: Run, usage: Rows) -> list[tuple[str, int]]:

@@ -9,7 +9,7 @@ from PySide6.QtCore import QPointF, QRectF, Qt
 from PySide6.QtGui import QFontMetricsF, QPainter, QPainterPath, QPen, QResizeEvent, QWheelEvent
 from PySide6.QtWidgets import QGraphicsScene, QGraphicsView
 
-from memviewer.analysis.common.holder_tree import holder_tree, lies_under, walk
+from memviewer.analysis.common.holder_tree import holder_tree, walk
 from memviewer.common.errors import MemviewerError
 from memviewer.common.units import counted, format_bytes
 from memviewer.gui.core.session import OpenRuns
@@ -20,6 +20,7 @@ from memviewer.gui.model.state import View
 from memviewer.gui.model.text import exact_bytes, literal, tooltip
 from memviewer.gui.widgets.controls import Choice
 from memviewer.gui.widgets.panel import Panel
+from memviewer.store.core.holder_paths import lies_under
 
 _BOX = QRectF(0, 0, 112, 42)
 _PITCH = QPointF(144, 58)

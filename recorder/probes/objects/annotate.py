@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 from ...format import Frame
 from ...format.objects import UNREAD_BOUND
 from ...runtime.classes import bases_of, module_of, name_of
 from .edges import home, is_user_class
-from .limits import Limit
 from .roots import Root
 from .search import Search
+from .source_bounds import Limit
 from .statements import Reading, Statement, read
+from .syntax import Effect
 from .tree import Holder
 from .values import Unreadable, Values
 
@@ -22,6 +23,7 @@ _NEW_READINGS = 4
 _MOST_READINGS = 2000
 _MOST_LINES = 3
 _IDENTIFIER = re.compile(r"[. ](\w+)$")
+_FIELD = re.compile(r"(?:\.|\[')(\w+)(?:'\])?")
 # What a library calls the size of a buffer. The user's own classes are read instead.
 _CAPACITIES = [
     Limit(ast.Attribute(ast.Name("self"), name), certain=False)
@@ -35,22 +37,28 @@ class Annotator:
         self._allowance = 0
 
     def annotate(
-        self, holders: Iterable[Holder], search: Search, roots: list[Root], files: list[str]
+        self, holders: Mapping[Holder, bool], search: Search, roots: list[Root], files: list[str]
     ) -> dict[Holder, list[Frame]]:
-        """Set `bound` and `chained`, and return the lines that add to each holder."""
+        """Set `bound` and `chained`, and return the lines that add to each holder.
+
+        `holders` says which keep growing. For those, the source of a library is read too.
+        """
         scopes = {root.name: root.scope for root in roots}
         lines, self._allowance = {}, _NEW_READINGS
-        for holder in holders:
+        for holder, grows in holders.items():
             readings = (
-                (_owner(named), self._read(named, name, scopes, files)) for named, name in _names(holder)
+                (_owner(named), self._read(named, name, scopes, files, grows))
+                for named, name in _names(holder)
             )
             owner, reading = next(readings, (None, None))
             if reading is None:
                 continue
             # Where a container is only assigned, it is made, and nothing is added to it.
-            statements = [s for s in reading.statements if s.rank == 0 or not holder.container]
+            statements = [s for s in reading.statements if s.effect is Effect.ADDS or not holder.container]
             if not statements:
                 statements = _from_outside(holder, (outer for _, outer in readings if outer))
+            if not statements and (field := _largest_field(holder)):
+                statements = self._assignments(field, files)
             lines[holder] = _best_lines(statements)
             holder.chained |= not holder.container and any(s.joins for s in statements)
             if holder.chained and reading.limits and holder.objects == 1 and not holder.container:
@@ -58,17 +66,29 @@ class Annotator:
                 holder.items, holder.container = _length(holder.example, reading.limits[0].axis, search), True
             if holder.container and holder.bound is None:
                 holder.bound = _bound(holder, reading.limits, owner, Values(search, roots, owner))
+                holder.bound_guessed = True
         return lines
 
+    def _assignments(self, field: str, files: list[str]) -> list[Statement]:
+        """As `row["image"] = ...`, which adds to the items of a container without naming it."""
+        if field not in self._readings and self._allowance > 0:
+            self._allowance -= 1
+            readings = (read(file, field) for file in files)
+            self._readings[field] = next((one for one in readings if one.statements), Reading([], []))
+        return self._readings[field].statements if field in self._readings else []
+
     def _read(
-        self, named: Holder, name: str, scopes: dict[str, tuple[str, str]], files: list[str]
+        self, named: Holder, name: str, scopes: dict[str, tuple[str, str]], files: list[str], anywhere: bool
     ) -> Reading | None:
         """None where this sample has read enough."""
         owner, scope = _owner(named), scopes.get(named.path)
         bases = bases_of(owner if issubclass(type(owner), type) else type(owner))
         # What a function has captured, or has as a default, is a variable.
         classes = tuple(name_of(base) for base in bases) if named.name[0] == "." else None
-        if (key := (name, scope, classes)) not in self._readings:
+        own = scope[0] if scope else home(bases[0])
+        elsewhere = anywhere and own.endswith(".py") and own not in files
+        files = [*files, own] if elsewhere else files
+        if (key := (name, scope, classes, elsewhere)) not in self._readings:
             if self._allowance <= 0 or len(self._readings) >= _MOST_READINGS:
                 return None
             self._allowance -= 1
@@ -80,6 +100,14 @@ class Annotator:
                 readings = (read(file, name, "", classes) for file in ordered)
                 self._readings[key] = next((one for one in readings if one.statements), Reading([], []))
         return self._readings[key]
+
+
+def _largest_field(container: Holder) -> str:
+    """The key or attribute under which its items hold most of their memory."""
+    items = container.children.get("[*]")
+    field = max(items.children.values(), key=lambda child: child.retained, default=None) if items else None
+    match = _FIELD.fullmatch(field.name) if field else None
+    return match[1] if match else ""
 
 
 def _owner(named: Holder) -> Any:
@@ -99,15 +127,15 @@ def _from_outside(holder: Holder, readings: Iterable[Reading]) -> list[Statement
 
     def reaches(statement: Statement) -> bool:
         indirect = statement.looped or statement.joins
-        return statement.rank == 0 and indirect != holder.container
+        return statement.effect is Effect.ADDS and indirect != holder.container
 
     return next(filter(None, (list(filter(reaches, one.statements)) for one in readings)), [])
 
 
 def _best_lines(statements: list[Statement]) -> list[Frame]:
-    best = min((statement.rank for statement in statements), default=0)
+    best = min((statement.effect for statement in statements), default=Effect.ADDS)
     ordered = sorted(statements, key=lambda statement: statement.looped)
-    return list(dict.fromkeys(s.frame for s in ordered if s.rank == best))[:_MOST_LINES]
+    return list(dict.fromkeys(s.frame for s in ordered if s.effect is best))[:_MOST_LINES]
 
 
 def _length(value: Any, axis: int, search: Search) -> int:

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 from ...runtime.classes import bases_of, has_member, module_of, name_of, takes_weak_references
 from ...runtime.frames import OWN_FOLDER
 from ...runtime.unpatched import gc, interpreter, time
+from ...runtime.weak import WeakTable
 from ..base import Origin
 from .edges import is_user_class, spread
 from .libraries import Libraries
 from .roots import LIBRARY_COST, Root, namespace
-from .search import Search, gradient
+from .search import Search, gradient, loaded_class
 from .storages import Locate, Storages
 from .tree import descend, dismantle
 
@@ -25,6 +26,8 @@ _TRACED_PER_SAMPLE = 2
 _LEVELS, _WIDEST = 24, 300
 _GRAD_CYCLE = "cycle from backward(create_graph=True): tensor"
 _MOST_LOOPS = 8
+_MOST_CLASSES = 32
+"""The time of a search for instances grows with the number of classes."""
 _UNKNOWN = "tensors that no name reaches"
 
 
@@ -45,13 +48,33 @@ class Census:
     def __init__(self, locate: Locate, libraries: Libraries) -> None:
         self._locate, self._libraries = locate, libraries
         self._names: dict[Hashable, _Name] = {}
+        self._objects: WeakTable[None] = WeakTable()
         self._loops: list[weakref.ref[Any]] = []
 
     def roots(self) -> Iterator[Root]:
-        """Iterators that only a running `for` holds, and that have turned out to keep tensors."""
+        """What only a running `for` holds, once memory has been seen to grow out of reach."""
         self._loops = [loop for loop in self._loops if loop() is not None]
         for iterator in (loop() for loop in self._loops):
             yield Root(f"the {name_of(type(iterator))} of a running loop", iterator, "user", LIBRARY_COST)
+        for found in self._objects.living():
+            yield Root(f"the {name_of(type(found))} object", found, "user", LIBRARY_COST)
+
+    def find_unnamed_objects(self, search: Search, namespaces: list[dict[str, Any]]) -> None:
+        """A data set that is made in the head of a `for` has no variable. Later searches start there."""
+        values = (value for names in namespaces for value in list(names.values()))
+        kinds = [value for value in values if issubclass(type(value), type) and is_user_class(value)]
+        datasets = [loaded_class("torch.utils.data", "Dataset")]
+        for kind in datasets:
+            datasets += type.__subclasses__(kind)
+        wanted = {id(kind): kind for kind in (*kinds[:_MOST_CLASSES], *datasets[:_MOST_CLASSES])}
+        instances: dict[int, list[Any]] = {}
+        for found in gc.get_referrers(*wanted.values()):
+            if id(type(found)) in wanted and takes_weak_references(type(found)):
+                instances.setdefault(id(type(found)), []).append(found)
+        # Many of one class are items that were not looked at, or garbage.
+        for found, *others in instances.values():
+            if not others and id(found) not in search.seen and len(self._objects) < _MOST_LOOPS:
+                self._objects[found] = None
 
     def unreached(self, search: Search) -> list[Any]:
         kinds = [search.tensor]

@@ -25,8 +25,8 @@ from ...runtime.classes import (
 from ...runtime.frames import OWN_FOLDER, is_user_file
 from ...runtime.interruptions import reraise_if_interruption
 from ...runtime.unpatched import gc
+from .preallocated import Fill, fill
 from .roots import MAIN, namespace
-from .slots import Fill, fill
 from .variables import variables
 
 BLOCK = 16

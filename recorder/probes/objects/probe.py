@@ -10,12 +10,14 @@ from ...runtime.frames import is_user_file
 from ...runtime.isolation import has_gil
 from ...runtime.unpatched import get_ident, interpreter
 from ...runtime.weak import WeakTable
+from ...system.memory import resident_and_data
 from ..allocations import Allocations
 from ..base import Host, Origin, Probe, Sample
 from . import rows
 from .annotate import Annotator
 from .census import Census
 from .graphs import Graphs
+from .large_items import LargeItems
 from .libraries import Libraries
 from .roots import LIBRARY_COST, Root, UserModules, roots, running_frames
 from .search import Search, graph_subject
@@ -25,6 +27,8 @@ from .trends import Trends, worth_rows
 
 _NOTABLE = 32 << 10
 _NOTABLE_OBJECTS = 4000
+_NOTABLE_MISS = 1 << 20
+_WARM_UP_STEPS = 4
 _LARGEST_CENSUS = 4_000_000
 """Python objects. A census goes through all of them in one call, which no deadline can stop."""
 _MOST_REMEMBERED = 20_000
@@ -49,6 +53,10 @@ class Objects(Probe):
         self._unexplained = 0.0
         self._sweep: tuple[int, int] | None = None
         """The step and the count of Python objects at the last sweep of libraries."""
+        self._large_items = LargeItems()
+        self._unfound: float | None = None
+        """Bytes that the search did not account for, when it last looked further."""
+        self._tolerance = _NOTABLE_MISS
         self._highest = 0
         self._blind = False
         self._locators: list[Probe] = []
@@ -58,7 +66,8 @@ class Objects(Probe):
     def on_restart(self) -> None:
         for storage in self._first_seen.living():
             self._first_seen[storage] = 0
-        self._sweep = None
+        self._sweep = self._unfound = None
+        self._tolerance = _NOTABLE_MISS
         self._graphs = self._stepped_graphs = Graphs()
 
     def _locate(self, device: str, address: int, storage: Any) -> Origin:
@@ -96,13 +105,14 @@ class Objects(Probe):
         if sample.trigger != "exit":
             lasting = {
                 "step": self._stepped_graphs,
+                "error": self._stepped_graphs,
                 "timer": self._timed_graphs,
                 "manual": self._timed_graphs,
             }
             self._graphs = lasting.get(sample.trigger) or Graphs(self._stepped_graphs)
         frames = running_frames(sample.error)
         namespaces = self._modules.namespaces()
-        search = Search(Storages(self._locate), sample.deadline, frames)
+        search = Search(Storages(self._locate), sample.deadline, frames, self._large_items)
         self._sweep_libraries(sample)
         names = [*roots(frames, namespaces), *self._libraries.roots(), *self._census.roots()]
         for optimizer in self.host.loop.optimizers.living():
@@ -117,6 +127,7 @@ class Objects(Probe):
             search.run()
             self._walk_graphs(search, sample)
             unexplained = self._take_census(search, sample)
+            self._look_further(search, sample, namespaces, unexplained)
             self._report(search, sample, names, files, unexplained)
         finally:
             self._graphs.finish()
@@ -124,7 +135,7 @@ class Objects(Probe):
 
     def _sweep_libraries(self, sample: Sample) -> None:
         blocks = sample.summary["python_blocks"] = interpreter.getallocatedblocks()
-        if self._sweep is None or sample.step <= 4:
+        if self._sweep is None or sample.step <= _WARM_UP_STEPS:
             self._sweep = (sample.step, blocks)
         step, before = self._sweep
         if sample.step >= 2 * step > 0 and blocks - before >= max(2 * (sample.step - step), _NOTABLE_OBJECTS):
@@ -177,7 +188,7 @@ class Objects(Probe):
         """Only when the allocators count bytes that the search did not find, and otherwise now and then."""
         gaps = self._gaps(search)
         missing = sum(gaps.values())
-        due = self._samples >= self._next_census and sample.step >= 4
+        due = self._samples >= self._next_census and sample.step >= _WARM_UP_STEPS
         suspect = missing - self._unexplained > max(_NOTABLE, abs(self._unexplained) / 8)
         wanted = sample.trigger not in ("step", "backward", "timer", "exit") or (
             sample.trigger != "backward" and (due or suspect)
@@ -203,6 +214,26 @@ class Objects(Probe):
         self._unreached, self._unexplained = unreached, missing
         return self._gaps(search)
 
+    def _look_further(
+        self, search: Search, sample: Sample, namespaces: list[dict[str, Any]], gaps: dict[str, float]
+    ) -> None:
+        """When memory grows and the holders do not, the next sample searches more closely."""
+        sizes = resident_and_data()
+        self._large_items.everywhere = False
+        if sizes is None or sample.trigger not in ("step", "timer") or 0 < sample.step < _WARM_UP_STEPS:
+            return
+        holders = descend(list(search.roots.values()))
+        found = sum(h.python_bytes + h.node_bytes + (h.devices or {}).get("cpu", 0.0) for h in holders)
+        unfound = sizes[0] - found + sum(gap for device, gap in gaps.items() if device != "cpu")
+        if self._unfound is not None and abs(unfound - self._unfound) > self._tolerance:
+            # Each closer look needs twice the growth of the last, so a run has few.
+            self._unfound, self._tolerance = unfound, 2 * self._tolerance
+            self._large_items.everywhere = True
+            if sample.summary["python_blocks"] < _LARGEST_CENSUS:
+                self._census.find_unnamed_objects(search, namespaces)
+        elif self._unfound is None:
+            self._unfound = unfound
+
     def _report(
         self, search: Search, sample: Sample, names: list[Root], files: list[str], gaps: dict[str, float]
     ) -> None:
@@ -226,7 +257,13 @@ class Objects(Probe):
         shown = worth_rows(holders, list(self._trends.values()))
         curious = [holder for holder in shown if trends.changes(holder) >= 2 and _may_accumulate(holder, own)]
         curious.sort(key=lambda holder: -holder.retained)
-        numbers = rows.add_holders(sample, shown, self._annotator.annotate(curious, search, names, files))
+        numbers = rows.add_holders(
+            sample,
+            shown,
+            self._annotator.annotate(
+                {holder: trends.grows(holder) for holder in curious}, search, names, files
+            ),
+        )
         storages = list(search.storages.found.values())
         rows.add_usage(sample, storages, rows.categorise(search), unseen)
         rows.add_storages(sample, storages, numbers)

@@ -16,6 +16,9 @@ from .variables import variables
 
 LIBRARY_COST = 30.0
 """Any path from the user's own names is better than one from a library's."""
+_LEFTOVER_COST = 12.0
+"""A cell's result or the last error counts only for what none of the user's variables holds."""
+_MOST_CELLS = 500
 MAIN = ("__main__", "__mp_main__")
 _NOTEBOOK_ALIAS = re.compile(r"_\d+|_i+\d*|_[iod]h|In|exit|quit|get_ipython")
 _DEEPEST_STACK = 200
@@ -90,7 +93,7 @@ def roots(frames: list[FrameType], modules: Iterable[dict[str, Any]]) -> Iterato
             scope = (code.co_filename, code.co_name)
             yield Root(f"{code.co_name}() local {name}", value, origin, cost + depth / 1000, scope)
     for name in ("last_traceback", "last_value"):
-        yield Root(f"sys.{name}", getattr(sys, name, None), "user", 2.0)
+        yield Root(f"sys.{name}", getattr(sys, name, None), "user", _LEFTOVER_COST)
     # Inside a bare `except`, the exception has no name, and its traceback keeps the frames that failed.
     # All threads, since an allocation in backward fails on another thread than the one that handles errors.
     for handled in interpreter._current_exceptions().values():
@@ -102,9 +105,16 @@ def _globals(names: dict[str, Any]) -> Iterator[Root]:
     module = str(names.get("__name__", "__main__"))
     prefix, cost = ("", 0.0) if module in MAIN else (module + ".", 1.5)
     notebook = "_oh" in names
+    last = _LEFTOVER_COST + 1 if notebook else 2.5  # `_` is the last result, which has a cell number too
     scope = (str(names.get("__file__", "")), "")
     for name, value in list(names.items()):
         if type(name) is not str or (name.startswith("__") and name.strip("_")):
             continue
-        if not (notebook and _NOTEBOOK_ALIAS.fullmatch(name)):
-            yield Root(f"global {prefix}{name}", value, "user", cost + (0 if name.strip("_") else 2.5), scope)
+        if notebook and name == "Out" and type(value) is dict:
+            for cell, result in list(value.items())[-_MOST_CELLS:]:
+                if type(cell) is int:
+                    yield Root(f"global Out[{cell}]", result, "user", _LEFTOVER_COST)
+        elif not (notebook and _NOTEBOOK_ALIAS.fullmatch(name)):
+            yield Root(
+                f"global {prefix}{name}", value, "user", cost + (0 if name.strip("_") else last), scope
+            )

@@ -100,6 +100,8 @@ def add_holders(sample: Sample, holders: list[Holder], lines: dict[Holder, list[
             origin=holder.origin,
             items=round(holder.items) if holder.container else None,
             bound=holder.bound,
+            bound_guessed=None if holder.bound is None else int(holder.bound_guessed),
+            sparse=int(holder.sparse),
             retained_bytes=round(holder.retained),
             device=max(devices, key=devices.__getitem__, default=""),
             oldest_step=holder.oldest_step,

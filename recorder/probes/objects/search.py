@@ -16,8 +16,9 @@ from ...runtime.interruptions import reraise_if_interruption
 from ...runtime.isolation import is_being_set
 from ...runtime.unpatched import gc, interpreter, time
 from .edges import BLOCK, Edge, Layout, capacity, named, spread
+from .large_items import LargeItems, Scales
+from .preallocated import fill
 from .roots import Root
-from .slots import fill
 from .storages import Storages, share
 from .tree import Holder
 
@@ -49,7 +50,14 @@ def loaded_class(module: str, name: str) -> Any:
 
 
 class Search:
-    def __init__(self, storages: Storages, deadline: float, running: Iterable[FrameType] = ()) -> None:
+    def __init__(
+        self,
+        storages: Storages,
+        deadline: float,
+        running: Iterable[FrameType] = (),
+        large_items: LargeItems | None = None,
+    ) -> None:
+        self._large_items = large_items
         self.roots: dict[str, Holder] = {}
         self.complete = True
         self.seen: dict[int, Holder] = {}
@@ -160,11 +168,25 @@ class Search:
             if layout.container is not None:
                 size = layout.container.__sizeof__(value) + 16
         edges = [] if layout.opaque else list(layout.edges(value, limit))
+        if weight == 1 and layout.container is not None and any(edge.scale > 1 for edge in edges):
+            edges = self._by_size(holder, value, layout.container, limit, edges)
         if not holder.container:
             size += 8 * len(edges)
         holder.python_bytes += size * weight
         if self._follow(holder, edges, weight):
             holder.number_bytes += size * weight
+
+    def _by_size(
+        self, holder: Holder, container: Any, base: Any, limit: int, edges: list[Edge]
+    ) -> list[Edge]:
+        """Where the items differ much in size, those of each size are sampled apart."""
+        if self._large_items is None or not self._large_items.wants(holder.path):
+            return edges
+        # Half of the time that is left, so that the search itself can end.
+        deadline = (time.thread_time() + self.deadline) / 2
+        scales = Scales(self.seen, self._array, self.tensor)
+        better = self._large_items.edges(holder.path, container, base, scales, limit, deadline)
+        return [*better, *(edge for edge in edges if edge.name != "[*]")] if better else edges
 
     def _follow(self, holder: Holder, edges: Iterable[Edge], weight: float) -> bool:
         """Queue the targets, and count small values on the spot. True when there are only numbers."""
@@ -204,6 +226,7 @@ class Search:
     def _visit_tensor(self, holder: Holder, tensor: Any, weight: float, seen: int | None = None) -> None:
         holder.tensors += weight
         holder.python_bytes += _TENSOR_HEADER * weight
+        holder.sparse |= tensor.is_sparse and not tensor.is_coalesced()
         fresh = self.storages.claim(tensor, holder, weight, seen)
         for storage in fresh:
             holder.tensor_bytes += storage.size * storage.weight

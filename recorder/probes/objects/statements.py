@@ -8,17 +8,18 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from ...format import Frame
+from ...runtime.frames import frame_at
 from ...runtime.interruptions import reraise_if_interruption
 from ..sources import source_text
-from .limits import Limit, likely_limits, limits
-from .syntax import HOOKS, is_name, joins, last_name, mentions, rank, targets
+from .source_bounds import Limit, likely_limits, limits
+from .syntax import HOOKS, Effect, effect_on, is_name, joins, last_name, mentions, targets
 
 _LARGEST_FILE = 400_000
 
 
 class Statement(NamedTuple):
     frame: Frame
-    rank: int
+    effect: Effect
     joins: bool
     looped: bool = False
     """It changes what a loop over the name yields, as in `for p in target.parameters(): p.copy_(...)`."""
@@ -106,16 +107,18 @@ def _parameters(scope: _Scope, name: str, scopes: list[_Scope]) -> Iterator[tupl
 
 def _statements(file: str, scope: _Scope, name: str) -> Iterator[Statement]:
     def frame(node: ast.AST) -> Frame:
-        return Frame(file, getattr(node, "lineno", 0), scope.name, True)
+        return frame_at(file, getattr(node, "lineno", 0), scope.name)
 
     afresh = set(_after_assignment(scope, name))
     for node in scope.nodes:
-        if (found := rank(node, name)) is not None and (found == 0 or scope.name != "__init__"):
+        if (found := effect_on(node, name)) is not None and (
+            found is Effect.ADDS or scope.name != "__init__"
+        ):
             yield Statement(frame(node), found, joins(node, name) and node not in afresh)
         if isinstance(node, ast.For):
             for item in _items(node.target, node.iter, name):
-                changes = (inner for inner in ast.walk(node) if rank(inner, item) == 0)
-                yield from (Statement(frame(change), 0, False, looped=True) for change in changes)
+                changes = (inner for inner in ast.walk(node) if effect_on(inner, item) is Effect.ADDS)
+                yield from (Statement(frame(change), Effect.ADDS, False, looped=True) for change in changes)
 
 
 def _after_assignment(scope: _Scope, name: str) -> Iterator[ast.AST]:
@@ -127,7 +130,7 @@ def _after_assignment(scope: _Scope, name: str) -> Iterator[ast.AST]:
             spelled = {ast.unparse(target) for target in changed if is_name(target, name)}
             if spelled & assigned:
                 yield statement
-            elif rank(statement, name) == 1:
+            elif effect_on(statement, name) is Effect.ASSIGNS:
                 assigned |= spelled
 
 

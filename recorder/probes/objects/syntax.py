@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from enum import IntEnum
 
 HOOKS = {
     "_backward_hooks": ("register_hook", "register_full_backward_hook", "register_backward_hook"),
@@ -15,12 +16,22 @@ _ADDS |= {"add", "update", "setdefault"}
 _JOINS = frozenset(("cat", "concat", "concatenate", "vstack", "hstack", "stack", "append"))
 
 
+class Effect(IntEnum):
+    """What a statement does to a name. The lower is the likelier cause of growth."""
+
+    ADDS = 0
+    """It adds to the value, or builds on the old one."""
+    ASSIGNS = 1
+
+
 def is_name(node: ast.AST, name: str) -> bool:
     return last_name(node) == name
 
 
 def last_name(node: ast.AST) -> str:
-    """`c` of `a.b.c`."""
+    """`c` of `a.b.c` or of `a["c"]`."""
+    if isinstance(node, ast.Subscript) and type(key := getattr(node.slice, "value", None)) is str:
+        return key
     return getattr(node, "id", None) or getattr(node, "attr", "")
 
 
@@ -55,25 +66,26 @@ def called(node: ast.AST, name: str) -> str:
     return function[4:] if function.startswith("heap") and node.args and is_name(node.args[0], name) else ""
 
 
-def rank(node: ast.AST, name: str) -> int | None:
-    """0 when it adds to the name or builds on its old value, and 1 when it only assigns it."""
+def effect_on(node: ast.AST, name: str) -> Effect | None:
     if isinstance(node, ast.FunctionDef):
-        return 0 if node.name == name and node.decorator_list else None
+        return Effect.ADDS if node.name == name and node.decorator_list else None
     if isinstance(node, ast.Call):
         method = called(node, name)
         hooks = getattr(node.func, "attr", None) in HOOKS.get(name, ())
-        return 0 if hooks or method in _ADDS or (method.endswith("_") and method[0] != "_") else None
+        return (
+            Effect.ADDS if hooks or method in _ADDS or (method.endswith("_") and method[0] != "_") else None
+        )
     if isinstance(node, ast.AugAssign):
-        return 0 if within(node.target, name) else None
+        return Effect.ADDS if within(node.target, name) else None
     if isinstance(node, ast.Assign):
         for target in targets(node):
             if within(target, name):
                 if isinstance(getattr(node.value, "slice", None), ast.Slice) and _only_trims(node, name):
                     return None
                 if isinstance(target, ast.Subscript) or mentions(node.value, name):
-                    return 0
+                    return Effect.ADDS
                 empty = isinstance(node.value, ast.Constant | ast.List | ast.Dict | ast.Tuple)
-                return None if empty else 1
+                return None if empty else Effect.ASSIGNS
     return None
 
 

@@ -19,7 +19,7 @@ class Holder:
     objects = items = 0.0
     tensor_bytes = saved_bytes = node_bytes = python_bytes = pinned_bytes = number_bytes = 0.0
     tensors = attached = nodes = 0.0
-    container = estimated = chained = False
+    container = estimated = chained = sparse = bound_guessed = False
     feeds_loss: bool | None = None
     bound: int | None = None
     oldest_step: int | None = None

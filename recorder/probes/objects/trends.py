@@ -52,6 +52,10 @@ class Trends:
         trend = self._known.get(holder.path)
         return trend.changes if trend else 0
 
+    def grows(self, holder: Holder) -> bool:
+        trend = self._known.get(holder.path)
+        return trend is not None and trend.rises >= _RISES and trend.gained > _NOTABLE_GAIN
+
     def newly_rising(self) -> bool:
         """Whether something has begun to grow, and has not been seen to often enough for a verdict."""
         return any(

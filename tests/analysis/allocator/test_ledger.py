@@ -5,6 +5,7 @@ import pytest
 
 from memviewer.analysis import allocator
 from memviewer.analysis.allocator.ledger import ledger_series
+from memviewer.analysis.diagnosis import diagnose
 from memviewer.store.core.memory import MemoryTables
 from memviewer.store.core.run import Run
 from tests.support.gpu import MIB
@@ -15,7 +16,7 @@ TOTAL = 16_000
 def run_of(outside, reserved=lambda step: 1000, mid_step=0, start_up=(), told=True, steps=60):
     """Sizes are MiB. A step takes a second, NVML is read in its middle, and `start_up` is read before any."""
     tables, key = MemoryTables(), {"process": 0, "device": "cuda:0"}
-    tables.add("processes", [{"process": 0, "role": "main"}])
+    tables.add("processes", [{"process": 0, "role": "main", "start": "exec", "time": 0}])
     tables.add("devices", [{**key, "capacity_bytes": TOTAL * MIB}])
     moments = [(0, size) for size in start_up] + [(step, outside(step)) for step in range(1, steps)]
     for time, (step, size) in enumerate(moments):
@@ -26,6 +27,7 @@ def run_of(outside, reserved=lambda step: 1000, mid_step=0, start_up=(), told=Tr
             "peak_reserved_bytes": peak * MIB,
         }
         tables.add("device_steps", [{**key, "step": step, "time": time, **counters}])
+        tables.add("steps", [{"process": 0, "step": step, "time": time}])
         own = (reserved(step + 1) + mid_step + size) * MIB
         seen = {
             "total_bytes": TOTAL * MIB,
@@ -50,7 +52,7 @@ HEALTHY = {
 def test_no_growth_is_seen_outside_the_allocator_in(kind):
     run = run_of(**HEALTHY[kind])
     series = ledger_series(run, 0, "cuda:0")
-    assert not [finding for finding in allocator.findings(run, []) if finding.kind == "native"]
+    assert not [finding for finding in diagnose(run) if finding.kind == "native"]
     assert (np.nansum(list(series.parts.values()), axis=0) == TOTAL * MIB).all()
     assert series.parts["outside"][-1] == HEALTHY[kind]["outside"](58) * MIB
 
@@ -58,7 +60,7 @@ def test_no_growth_is_seen_outside_the_allocator_in(kind):
 @pytest.mark.parametrize(("told", "severity"), [(True, "leak"), (False, "warning")])
 def test_growth_is_a_leak_only_where_nvml_says_whose_it_is(told, severity):
     run = run_of(lambda step: 500 + 8 * step, told=told)
-    (finding,) = (finding for finding in allocator.findings(run, []) if finding.kind == "native")
+    (finding,) = (finding for finding in diagnose(run) if finding.kind == "native")
     assert (finding.severity, finding.bytes_per_step, finding.since_step) == (severity, 8 * MIB, 1)
     parts = allocator.devices(run)[0].ledger.parts
     assert (parts["outside"] is None, parts["unsplit"] is None) == (not told, told)

@@ -4,11 +4,13 @@ import textwrap
 
 import pytest
 
-from memviewer.analysis.common.holder_tree import lies_under
 from memviewer.analysis.diagnosis import diagnose
+from memviewer.store.core.holder_paths import lies_under
 from memviewer.store.core.memory import MemoryTables
 from memviewer.store.core.run import Run
 from tests.support.forked import diagnose_all
+
+pytestmark = pytest.mark.full
 
 LOOP = """\
 import collections, copy, io, itertools, queue, threading, warnings
@@ -65,7 +67,7 @@ BATCH = 64 * 64 * 4
 LEAKS = {
     "target_network": (
         {"setup": AVERAGING, "body": "average(model, target)"},
-        (4 * 4 * 620, "global target[", "old.copy_", "3 other holders"),
+        (None, "global target[", "old.copy_", "target[0].bias"),
     ),
     "gradients": ({"backward": "loss.backward(create_graph=True)"}, (None, ".grad", "", "set_to_none")),
     "replaced_parameter": ({"body": REPLACING}, (4 * BATCH, "optimizer.state", "", "that were replaced")),
@@ -119,7 +121,7 @@ LEAKS = {
     ),
     "copied_rows_of_a_batch": (
         {"setup": "rows = []", "body": "rows += [row.sum() for row in model(x * 2).view(4, -1)]"},
-        (2 * BATCH + 14 * 620, "global rows[*]", "rows +=", "detach"),
+        (None, "global rows[*]", "rows +=", "detach"),
     ),
     "items_of_uneven_size": (
         {

@@ -4,7 +4,9 @@ import textwrap
 
 import pytest
 
-from tests.support.forked import diagnose_all
+from tests.support.forked import diagnose_all, malloc_rates
+
+pytestmark = pytest.mark.full
 
 LOOP = """\
 import collections, copy, heapq, random, types
@@ -57,11 +59,12 @@ DEEP = "model = nn.Sequential(*[model[0]] * 250); total = 0"
 GRAPH, TENSORS, PYTHON = "retained-graph", "tensor-accumulation", "python-heap"
 
 # Set-up and body; then, for a leak, its kind, part of its holder and its bytes per step.
+# None is for rates that do not follow from shapes, which are measured in a run with no recorder.
 LEAKS = {
-    "few_averages": (AVERAGES, AVERAGING, GRAPH, "shadow", 4 * 3 * 620),
-    "many_averages": (AVERAGES, AVERAGING, GRAPH, "shadow", 40 * 3 * 620),
-    "total_of_a_deep_model": (DEEP, "total = total + loss", GRAPH, "global total", 750 * 620),
-    "meter": (METER, "meter.update(loss)", GRAPH, "meter.total", 9 * 620),
+    "few_averages": (AVERAGES, AVERAGING, GRAPH, "shadow", None),
+    "many_averages": (AVERAGES, AVERAGING, GRAPH, "shadow", None),
+    "total_of_a_deep_model": (DEEP, "total = total + loss", GRAPH, "global total", None),
+    "meter": (METER, "meter.update(loss)", GRAPH, "meter.total", None),
     "checkpoints": (
         "kept = []",
         "if step % 30 == 29: kept.append(torch.rand(30_000))",
@@ -69,7 +72,7 @@ LEAKS = {
         "kept",
         4000,
     ),
-    "at_random": ("kept = []", "if random.random() < 0.1: kept.append(x)", TENSORS, "kept", 900),
+    "at_random": ("kept = []", "if random.random() < 0.1: kept.append(x)", TENSORS, "kept", None),
     "many_numbers": ("seen = []", "seen.extend(out[0].tolist())", PYTHON, "seen", 32 * 32),
     "text": ("log = ''", "log += 'x' * 600", PYTHON, "log", 600),
     "hooks": ("", "model.register_forward_hook(lambda *_, x=x: None)", TENSORS, "_forward_hooks", 8800),
@@ -94,7 +97,7 @@ LEAKS = {
         "recent.append((recent[-1] if recent else 0) + loss)",
         GRAPH,
         "recent",
-        9 * 620,
+        None,
     ),
 }
 HEALTHY = {
@@ -115,6 +118,7 @@ HEALTHY = {
     ),
     "evicted": ("cache = {}", "cache[step] = x\nif len(cache) > 500: cache.pop(next(iter(cache)))"),
 }
+LIMITS_NOT_REACHED = ("sliding_window", "evicted")
 
 
 RECURRENT = """
@@ -149,35 +153,47 @@ EVALUATION = """
 """
 
 
-@pytest.fixture(scope="module")
-def findings(tmp_path_factory):
-    scripts = {
+def idioms():
+    return {
         name: LOOP.format(
             layers=20 if name == "many_averages" else 2, setup=setup, body=textwrap.indent(body, "    ")
         )
         for name, (setup, body, *_) in (LEAKS | HEALTHY).items()
     }
+
+
+@pytest.fixture(scope="module")
+def rates(tmp_path_factory):
+    unknown = {name: text for name, text in idioms().items() if name in LEAKS and LEAKS[name][-1] is None}
+    return {name: leak[-1] for name, leak in LEAKS.items()} | malloc_rates(
+        tmp_path_factory.mktemp("rates"), unknown
+    )
+
+
+@pytest.fixture(scope="module")
+def findings(tmp_path_factory):
     return diagnose_all(
-        tmp_path_factory.mktemp("idioms"), scripts | {"recurrent": RECURRENT, "evaluation": EVALUATION}
+        tmp_path_factory.mktemp("idioms"), idioms() | {"recurrent": RECURRENT, "evaluation": EVALUATION}
     )
 
 
 @pytest.mark.parametrize("name", LEAKS)
-def test_a_leaking_idiom_is_the_one_leak(findings, name):
-    kind, holder, rate = LEAKS[name][2:]
+def test_a_leaking_idiom_is_the_one_leak(findings, rates, name):
+    kind, holder, rate = *LEAKS[name][2:4], rates[name]
     (leak,) = (finding for finding in findings[name] if finding.severity == "leak")
     assert (leak.kind, holder in leak.holder) == (kind, True), leak
     assert rate / 1.7 <= leak.bytes_per_step <= rate * 1.7
 
 
-def test_many_chains_are_measured_closely_though_only_some_are_walked(findings):
+def test_many_chains_are_measured_closely_though_only_some_are_walked(findings, rates):
     (leak,) = (finding for finding in findings["many_averages"] if finding.severity == "leak")
-    assert leak.bytes_per_step == pytest.approx(LEAKS["many_averages"][-1], rel=0.2)
+    assert leak.bytes_per_step == pytest.approx(rates["many_averages"], rel=0.2)
 
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_idiom_raises_no_alarm(findings, name):
-    assert [finding for finding in findings[name] if finding.severity != "note"] == []
+    alarms = [(finding.severity, finding.kind) for finding in findings[name] if finding.severity != "note"]
+    assert alarms == [("warning", "bounded")] * (name in LIMITS_NOT_REACHED)
 
 
 def test_no_grad_is_advised_only_for_what_the_loss_is_not_computed_from(findings):

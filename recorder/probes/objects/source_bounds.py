@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from .syntax import called, is_name, last_name, mentions, rank, targets, within
+from .syntax import Effect, called, effect_on, is_name, last_name, mentions, targets, within
 
 _REMOVES = frozenset(("pop", "popleft", "popitem", "remove", "clear", "get_nowait"))
 
@@ -76,15 +76,18 @@ def _guard(
             (branch.body, branch.orelse) if isinstance(operator, below) else (branch.orelse, branch.body)
         )
         room, full = ([node for statement in part for node in ast.walk(statement)] for part in branches)
-        adds, measured = any(rank(node, name) == 0 for node in room), _measured(counter)
+        adds, measured = any(effect_on(node, name) is Effect.ADDS for node in room), _measured(counter)
         removes = any(_removes(node, name, own) for node in full)
         if measured in (name, "self"):
             if not room and any(isinstance(node, ast.Return | ast.Continue) for node in full):
-                adds = any(rank(n, name) == 0 and getattr(n, "lineno", 0) > branch.lineno for n in scope)
+                adds = any(
+                    effect_on(n, name) is Effect.ADDS and getattr(n, "lineno", 0) > branch.lineno
+                    for n in scope
+                )
             if adds or removes:
                 yield Limit(most, certain=branch.test is test)
         elif (removes and (measured or _is_counted_up(counter, scope))) or (
-            adds and measured and any(rank(node, measured) == 0 for node in room)
+            adds and measured and any(effect_on(node, measured) is Effect.ADDS for node in room)
         ):
             # Parallel lists share one test, and a buffer of episodes counts their steps.
             yield Limit(most, counter, certain=False)

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.forked import diagnose_all
 
+pytestmark = pytest.mark.full
+
 LOOP = """\
 import collections, random, types
 import numpy as np
@@ -85,6 +87,7 @@ BOUNDED = {
         "3,000 items",
     ),
 }
+DECLARED = ("slots", "array_of_slots", "one_for_each_task", "lbfgs")
 # Set-up and body, and part of the holder.
 LEAKS = {
     "no_capacity": (
@@ -133,8 +136,11 @@ def findings(tmp_path_factory):
 @pytest.mark.parametrize("name", [*BOUNDED, "lbfgs"])
 def test_a_buffer_that_is_filling_is_no_leak_and_its_bound_is_given(findings, name):
     words = BOUNDED[name][2] if name in BOUNDED else "100 items"
-    assert [finding.summary for finding in findings[name] if finding.severity != "note"] == []
-    assert any(finding.kind == "bounded" and words in finding.summary for finding in findings[name])
+    (first,) = (f for f in findings[name] if f.kind == "bounded" and words in f.summary)
+    others = [finding for finding in findings[name] if finding is not first]
+    # A limit that is only read from the source may never be applied.
+    assert first.severity == ("note" if name in DECLARED else "warning")
+    assert [finding for finding in others if finding.severity != "note"] == []
 
 
 @pytest.mark.parametrize("name", LEAKS)

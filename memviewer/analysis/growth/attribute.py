@@ -1,0 +1,188 @@
+"""Attribute: share each pool's growth out among holders. What none of them claims is the remainder."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from memviewer.analysis.growth import thresholds as least
+from memviewer.analysis.growth.detect import Floats, Shape
+from memviewer.analysis.growth.history import History, Track
+from memviewer.analysis.growth.holders import (
+    SMALL_TENSOR_BYTES,
+    Growth,
+    Outcome,
+    growths,
+    is_recent,
+    outermost,
+)
+from memviewer.analysis.growth.pools import HELD, MemoryPool, PoolKind, pools
+from memviewer.store.core.holder_paths import PathLink, shortened
+
+_ON_DEVICE, _ON_HEAP = ("tensor_bytes", "saved_bytes"), ("node_bytes", "python_bytes")
+_GRAPHS = ("saved_bytes", "node_bytes")
+_RELEASED = "what is released again, has stopped growing, or counts in another pool"
+
+
+class Account(NamedTuple):
+    """Rates on the history's axis. The shares and the remainder sum to the pool's."""
+
+    pool: MemoryPool
+    shares: dict[str, float]
+    """By holder."""
+    remainder: float
+    unexplained: bool
+    """Whether the remainder is too large to be an error of measurement."""
+
+    @property
+    def unexplained_rate(self) -> float:
+        """The most by which it can have grown with no known cause."""
+        return self.remainder if self.pool.trend.grows else self.pool.trend.resolution
+
+
+class Attribution:
+    def __init__(self, history: History, cycles: dict[Track, float]) -> None:
+        """`cycles` are piles of garbage, with the rates at which it is made."""
+        self.history, self.pools, self._cycles = history, pools(history), cycles
+        self._held = [pool for pool in self.pools if pool.kind in HELD]
+        found = growths(history)
+        self.unnamed = [growth for growth in found if growth.track.origin == "unknown"]
+        """Tensors that the census found, and that no name reaches."""
+        self.growths = [g for g in found if g.track.origin != "unknown" and not self._is_aliased(g)]
+        self._released = [track for track in history.tracks if _is_released(track) or _is_made_once(track)]
+        self.accounts = [self._account(pool) for pool in self.pools]
+
+    def _columns(self, pool: MemoryPool, track: Track) -> tuple[str, ...]:
+        """The sizes of a holder that are in a pool. With no counter of tensors, they are in the heap."""
+        if pool.kind is PoolKind.HEAP:
+            counted = any(one.kind is PoolKind.TENSORS and one.device == "cpu" for one in self.pools)
+            return _ON_HEAP if counted or track.device != "cpu" else (*_ON_HEAP, *_ON_DEVICE)
+        return _ON_DEVICE if pool.kind is PoolKind.TENSORS and pool.device == track.device else ()
+
+    def _is_aliased(self, growth: Growth) -> bool:
+        """Samples that meet a sawtooth ever later in its period show growth that its pool does not."""
+        steps, ages = growth.track.ages
+        if not growth.trend.grows or not len(steps) or ages[-1] > steps[-1] / 2 or not growth.gains_items:
+            return False
+        own = [pool for pool in self._held if self._columns(pool, growth.track) == _ON_DEVICE]
+        return any(pool.trend.shape is Shape.PERIODIC and np.ptp(pool.y) >= growth.size / 2 for pool in own)
+
+    def _explained(self) -> list[Track]:
+        """Holders whose whole series is accounted for. One that has only slowed may go on growing."""
+        told = (g.track for g in self.growths if g.trend.grows or _has_stopped(g))
+        return outermost([*told, *self._released, *self._cycles])
+
+    def _sizes(self, pool: MemoryPool, tracks: Iterable[Track], x: Floats) -> Floats:
+        return sum((track.at(x, *self._columns(pool, track)) for track in tracks), np.zeros(len(x)))
+
+    def _window(self, pool: MemoryPool) -> Floats:
+        """The samples in which a pool grew, with the one before."""
+        x = self.history.x[: len(self.history.x) - self.history.has_last_look]
+        first = max(int(np.searchsorted(x, pool.trend.start, "right")) - 1, 0)
+        return np.array(x[min(first, max(len(x) - least.FEWEST_SAMPLES, 0)) :])
+
+    def _unclaimed(self, pool: MemoryPool) -> float:
+        """Holders are taken from the pool sample by sample, which also takes their noise out of it."""
+        x, explained = self._window(pool), self._explained()
+        if len(x) < least.FEWEST_SAMPLES or x[-1] <= pool.trend.start:
+            return pool.trend.rate - sum(growth.rate for growth in self.growths if growth.trend.grows)
+        whole = _slope(x, np.interp(x, pool.x, pool.y))
+        claimed = _slope(x, self._sizes(pool, explained, x))
+        # A tensor made from an array is in the heap, and a holder's tensors may be on several devices.
+        for other in (other for other in self._held if other is not pool):
+            theirs = _slope(x, self._sizes(other, explained, x))
+            surplus = theirs - max(_slope(x, np.interp(x, other.x, other.y)), 0)
+            claimed += min(max(surplus, 0), max(whole - claimed, 0))
+        return min(whole - claimed, pool.trend.rate) if claimed else pool.trend.rate
+
+    def _account(self, pool: MemoryPool) -> Account:
+        rate = pool.trend.rate
+        if not pool.trend.grows or pool.kind not in HELD:
+            return Account(pool, {}, rate, pool.is_notable(rate))
+        rest = self._unclaimed(pool)
+        shares = {g: max(g.rate_of(*self._columns(pool, g.track)), 0) for g in self.growths if g.trend.grows}
+        errors = {growth: self._error(pool, growth) for growth in shares}
+        cycles = least.ESTIMATE_ERROR * sum(self._cycles.values())
+        unexplained = rest > sum(errors.values()) + cycles + least.COUNTING_ERROR * rate
+        if abs(rate - sum(shares.values()) - rest) <= least.COUNTING_ERROR * rate and not unexplained:
+            rest = rate - sum(shares.values())
+        unexplained &= pool.is_notable(rest)
+        if unexplained and (growth := self._holder_of(pool, rest)):
+            self.growths.append(growth)
+            growth.correction = rest - growth.rate_of(*self._columns(pool, growth.track))
+            shares[growth], rest, unexplained = rest, 0.0, False
+        elif not unexplained and not cycles and pool.exact and pool.gain(rate) >= pool.least_gain:
+            for growth, change in self._corrections(pool, errors, rest):
+                growth.correction += change
+                shares[growth] += change
+                rest -= change
+        named = {shortened(growth.trail[-1].path): share for growth, share in shares.items() if share}
+        if abs(cleared := rate - rest - sum(named.values())) >= 1:
+            named[_RELEASED] = cleared
+        return Account(pool, named, rest, unexplained)
+
+    def _corrections(
+        self, pool: MemoryPool, errors: dict[Growth, float], rest: float
+    ) -> Iterator[tuple[Growth, float]]:
+        """The counter is exact, so estimates are fitted to it. Only those of graphs can be too high."""
+        if rest < 0:
+            columns = {g: [name for name in self._columns(pool, g.track) if name in _GRAPHS] for g in errors}
+            errors = {g: -least.CLEARING_ERROR * max(g.rate_of(*columns[g]), 0) for g in errors}
+        if total := sum(errors.values()):
+            leaks = (growth for growth in errors if growth.outcome is Outcome.LEAK)
+            yield from ((growth, errors[growth] * min(rest / total, 1)) for growth in leaks)
+
+    def _error(self, pool: MemoryPool, growth: Growth) -> float:
+        """How much faster than measured a holder may grow in a pool."""
+        columns = self._columns(pool, growth.track)
+        # Nodes and the headers of objects are counted at typical sizes. The data of arrays is exact.
+        rough = growth.rate_of("node_bytes", "number_bytes") + SMALL_TENSOR_BYTES * growth.rate_of("tensors")
+        error = least.ESTIMATE_ERROR if growth.outcome is Outcome.LEAK else least.CLEARING_ERROR
+        return max(rough * ("node_bytes" in columns), error * growth.rate_of(*columns) * growth.estimated, 0)
+
+    def _holder_of(self, pool: MemoryPool, rest: float) -> Growth | None:
+        """The innermost holder that gained much of the remainder, though too unevenly to show a trend."""
+        x, explained = self._window(pool), self._explained()
+        for track in reversed(self.history.tracks) if len(x) > 1 else ():
+            if track.multiplies or track.origin == "unknown" or not set(track.chain).isdisjoint(explained):
+                continue
+            inner = [one for one in explained if track in one.chain]
+            sizes = self._sizes(pool, [track], x) - self._sizes(pool, inner, x)
+            if min(_slope(x, sizes), (sizes[-1] - sizes[0]) / np.ptp(x)) >= least.MAIN_SHARE * rest:
+                self.growths = [growth for growth in self.growths if growth.track is not track]
+                return Growth(track, pool.trend._replace(start=x[0], end=x[-1]), inner)
+        return None
+
+
+def _slope(x: Floats, y: Floats) -> float:
+    centred = x - x.mean()
+    return float(centred @ (y - y[0]) / (centred @ centred))
+
+
+def _has_stopped(growth: Growth) -> bool:
+    sizes = growth.track["retained_bytes"]
+    return growth.trend.shape is not Shape.PERIODIC and bool(sizes[-1] - sizes[-2] <= np.ptp(sizes) / 1000)
+
+
+def _is_made_once(track: Track) -> bool:
+    if track.part.link is PathLink.CELL_RESULT:
+        return True
+    sizes = track.at(track.history.x[: -1 if track.history.has_last_look else None], "retained_bytes")
+    once = np.count_nonzero(np.diff(sizes)) == 1 and track.last["estimated"] != 1
+    return bool(
+        once and not track.multiplies and track.origin != "unknown" and len(sizes) > least.FEWEST_SAMPLES
+    )
+
+
+def _is_released(track: Track) -> bool:
+    """All that it held earlier is gone. Arrays have no known age, but one that shrinks was replaced."""
+    if track.multiplies or track.origin == "unknown":
+        return False
+    if len(track.ages[0]):
+        # The age of its tensors says nothing of the Python objects beside them.
+        return is_recent(track) and 2 * track.fullest["python_bytes"] < track.fullest["retained_bytes"]
+    sizes = track["retained_bytes"]
+    shrunk = sizes < (1 - least.MAIN_SHARE) * np.maximum.accumulate(sizes)
+    return bool(track.last["estimated"] != 1 and shrunk[len(sizes) // 2 :].sum() > 1)

@@ -1,0 +1,233 @@
+"""Stretches of a process that can be judged for growth, and each holder's sizes across their samples."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from memviewer.analysis.growth.detect import Floats
+from memviewer.analysis.growth.thresholds import FEWEST_SAMPLES, STEPS_PER_SECOND
+from memviewer.store.core.holder_paths import PathPart, parse_part, shortened, variable_name
+from memviewer.store.core.run import Process, Run
+from memviewer.store.core.tables import Rows
+
+_MOST_SAMPLES, _MOST_POINTS, _MOST_PAUSES = 240, 1000, 8
+"""These bound the time that the analysis of a long run takes."""
+_LAST_LOOKS = ("exit", "error")
+_CENSUS_ORIGINS = ("cycle", "grad-cycle", "loop", "unknown")
+"""Of holders that only a census finds."""
+
+
+class Track:
+    """One holder through the samples of a history, from where it first shows. Absent means empty."""
+
+    def __init__(self, history: History, rows: Rows, places: Any) -> None:
+        samples = history.samples
+        sound = _not_cut_short(rows, samples["complete"][places] == 0)
+        rows, places = rows[sound], places[sound]
+        self.history, self.rows, self.last = history, rows, rows[-1]
+        self.path, name, self.type, self.origin = (
+            history.run.text(self.last[column]) for column in ("path", "name", "type", "origin")
+        )
+        self.part: PathPart = parse_part(name or self.path)
+        self.parent: Track | None = None
+        self.children: list[Track] = []
+        # A sample that could not have found it says nothing about it.
+        known = (np.arange(len(samples)) >= places[0]) & (samples["complete"] != 0)
+        known &= samples["census"] == 1 if self.origin in _CENSUS_ORIGINS else True
+        known[places] = True
+        # A container that first shows with one item was empty before.
+        known[max(places[0] - 1, 0)] |= rows["items"][0] == 1
+        # At the end the functions have returned, and the program may have tidied up.
+        if history.has_last_look and len(rows) > 1:
+            seen = places[-1] == len(samples) - 1
+            known[-1] = seen and rows["retained_bytes"][-1] >= rows["retained_bytes"][-2]
+            if seen and not known[-1]:
+                self.rows, self.last, places = rows[:-1], rows[-2], places[:-1]
+        self.x: Floats = history.x[known]
+        self._places = np.searchsorted(np.flatnonzero(known), places)
+        self.before = float(history.x[places[0] - 1]) if places[0] else 0.0
+        """When it was last not there, or too small for a row."""
+
+    def __getitem__(self, column: str) -> Floats:
+        values = np.zeros(len(self.x))
+        values[self._places] = np.maximum(self.rows[column], 0)
+        return values
+
+    def at(self, x: Floats, *columns: str) -> Floats:
+        """The sum of some columns, at other places."""
+        return np.interp(x, self.x, sum(map(self.__getitem__, columns), np.zeros(len(self.x))), left=0.0)
+
+    @property
+    def variable(self) -> str:
+        return shortened(variable_name(self.path))
+
+    @property
+    def is_container(self) -> bool:
+        return bool(self.last["items"] >= 0)
+
+    @cached_property
+    def fullest(self) -> Any:
+        return self.rows[self.rows["retained_bytes"].argmax()]
+
+    @cached_property
+    def device(self) -> str:
+        """Of its tensors."""
+        return self.history.run.text(self.fullest["device"]) or "cpu"
+
+    @cached_property
+    def ages(self) -> tuple[Floats, Floats]:
+        """Steps, and how old its oldest tensor was at each. Empty where that is unknown."""
+        dated = (self.rows["oldest_step"] >= 0) & self.history.has_own_steps
+        steps = self.x[self._places][dated]
+        return steps, steps - self.rows["oldest_step"][dated]
+
+    @cached_property
+    def multiplies(self) -> bool:
+        """Whether it stands for a changing number of objects, as the items of a list do."""
+        return bool(np.ptp(self.rows["objects"]) >= 2) or (self.parent is not None and self.parent.multiplies)
+
+    @cached_property
+    def chain(self) -> list[Track]:
+        """From its root down to itself."""
+        return [*self.parent.chain, self] if self.parent else [self]
+
+    def below(self) -> Iterator[Track]:
+        yield self
+        for child in self.children:
+            yield from child.below()
+
+
+def _not_cut_short(rows: Rows, met_deadline: Any) -> Any:
+    """A search that met its deadline makes a container look emptier, though it has gained items."""
+    sizes, items = (
+        np.append(0, np.maximum.accumulate(rows[name])[:-1]) for name in ("retained_bytes", "items")
+    )
+    return ~(met_deadline & (rows["items"] > items) & (rows["retained_bytes"] < sizes))
+
+
+class History:
+    """Deep samples and counters on one axis, `x`: the steps of `clock`, or else seconds within one pause."""
+
+    def __init__(
+        self, run: Run, process: Process, samples: Rows, clock: Process | None, pause: int = 0
+    ) -> None:
+        self.run, self.process, self.clock, self.pause = run, process, clock, pause
+        self.by_step, self.has_own_steps = clock is not None, clock == process
+        self.unit = "step" if self.by_step else "second"
+        self.scale = 1 if self.by_step else STEPS_PER_SECOND
+        """Multiplies a threshold that is given per step."""
+        x, firsts = self.places(samples["step"], samples["time"])
+        chosen = np.unique(np.linspace(0, len(x) - 1, min(len(x), _MOST_SAMPLES)).round().astype(int))
+        self.x, self.samples = x[chosen], samples[firsts[chosen]]
+        self.has_last_look = len(x) > 1 and run.text(self.samples["trigger"][-1]) in _LAST_LOOKS
+
+    @cached_property
+    def _step_times(self) -> tuple[Floats, Floats]:
+        assert self.clock is not None
+        between = (1, self.clock.steps)
+        series = self.run.series("steps", "step", self.clock.index, between=between, points=_MOST_POINTS)
+        steps, firsts = np.unique(series.step, return_index=True)
+        return steps.astype(np.float64), series.time[firsts]
+
+    def places(self, step: Any, time: Any) -> tuple[Floats, Any]:
+        """The places on `x` of the rows that belong here, and their indexes. A step's first row counts."""
+        if self.has_own_steps:
+            x = np.where(step > 0, step, np.nan)
+        elif self.by_step and not len(self._step_times[0]):
+            x = np.full(len(step), np.nan)
+        elif self.by_step:
+            x = np.interp(time, self._step_times[1], self._step_times[0], left=np.nan, right=np.nan)
+        else:
+            x = np.where(step == self.pause, time - self.process.began, np.nan)
+        x, firsts = np.unique(x, return_index=True)
+        return x[np.isfinite(x)], firsts[np.isfinite(x)]
+
+    def counter(self, table: str, column: str, device: str | None = None) -> tuple[Floats, Floats]:
+        """Without the process's last row, by which the program may have released everything."""
+        index, steps = self.process.index, self.process.steps
+        if self.has_own_steps:
+            between = (1, steps - (steps > _MOST_POINTS))
+            series = self.run.series(table, column, index, device, between=between, points=_MOST_POINTS)
+        else:
+            seen = self.run.series(table, "time", index, device, between=(self.pause,) * 2, points=2)
+            times = (seen.low.min(initial=np.inf), np.nextafter(seen.high.max(initial=0), 0))
+            series = self.run.series(
+                table, column, index, device, between=times, axis="time", points=_MOST_POINTS
+            )
+        x, firsts = self.places(series.step, series.time)
+        return x, series.low[firsts]
+
+    def sampled(self, column: str) -> tuple[Floats, Floats]:
+        known = self.samples[column] >= 0
+        known[-1:] &= not self.has_last_look
+        return self.x[known], self.samples[column][known].astype(np.float64)
+
+    @cached_property
+    def tracks(self) -> list[Track]:
+        """Parents come before their children."""
+        rows = self.run.table("holders", self.process.index)
+        rows = rows[np.isin(rows["sample"], self.samples["sample"])]
+        paths = {
+            (sample, holder): path for sample, holder, path in rows[["sample", "holder", "path"]].tolist()
+        }
+        rows = rows[np.argsort(rows["path"], kind="stable")]
+        tracks = {}
+        for own in np.split(rows, np.flatnonzero(np.diff(rows["path"])) + 1) if len(rows) else ():
+            own = own[np.unique(own["sample"], return_index=True)[1]]
+            places = np.searchsorted(self.samples["sample"], own["sample"])
+            tracks[int(own["path"][0])] = Track(self, own, np.minimum(places, len(self.x) - 1))
+        for track in tracks.values():
+            parent = tracks.get(paths.get((int(track.last["sample"]), int(track.last["parent"])), -1))
+            # A longer path each time, so that a damaged file cannot make a loop.
+            if parent is not None and len(parent.path) < len(track.path):
+                track.parent = parent
+                parent.children.append(track)
+        return sorted(tracks.values(), key=lambda track: len(track.path))
+
+    def per_second(self, rate: float) -> float | None:
+        """From a rate on `x`, at the pace of the later half."""
+        if not self.by_step:
+            return rate
+        steps, times = (values[len(values) // 2 :] for values in self._step_times)
+        return rate * float(np.ptp(steps) / np.ptp(times)) if len(times) and np.ptp(times) > 0 else None
+
+
+class Histories(NamedTuple):
+    stepped: History | None
+    """At the ends of steps. A helper process that takes none goes by those of the training loop."""
+    before_backward: History
+    pauses: list[History]
+    """The latest stretches in which no step came."""
+
+
+def histories(run: Run, process: Process, loop: Process | None = None) -> Histories:
+    samples = run.table("samples", process.index)
+    samples = samples[np.unique(samples["sample"], return_index=True)[1]]
+    timed = with_trigger(run, samples, "timer", "manual", *_LAST_LOOKS)
+    # Before the first step programs load their data, which says nothing once they have gone on.
+    steps, counts = np.unique(timed["step"][timed["step"] > 0], return_counts=True)
+    pauses = steps[counts >= FEWEST_SAMPLES][::-1][:_MOST_PAUSES] if process.steps else [0]
+    clock = process if process.steps else loop
+    at_steps = with_trigger(run, samples, "step", *_LAST_LOOKS) if process.steps else timed
+    stepped = History(run, process, at_steps, clock) if clock else None
+    return Histories(
+        stepped if process.steps or (stepped and _serves_the_loop(stepped)) else None,
+        History(run, process, with_trigger(run, samples, "backward"), process),
+        [History(run, process, timed, None, int(step)) for step in pauses],
+    )
+
+
+def _serves_the_loop(helper: History) -> bool:
+    """A helper that lives briefly only starts up. So does one that is importing, and takes no samples."""
+    x, _ = helper.counter("steps", "rss")
+    started = helper.process.start == "fork" or len(helper.x) > helper.has_last_look
+    return bool(helper.clock and len(x) and np.ptp(x) >= helper.clock.steps / 2 and started)
+
+
+def with_trigger(run: Run, samples: Rows, *triggers: str) -> Rows:
+    numbers = [number for number in np.unique(samples["trigger"]) if run.text(number) in triggers]
+    return samples[np.isin(samples["trigger"], numbers)]

@@ -1,0 +1,254 @@
+"""Findings about growth that has a holder: leaks, buffers with a bound, and growth that has ended."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from memviewer.analysis.common.finding import Finding, Kind, Severity
+from memviewer.analysis.growth import evidence
+from memviewer.analysis.growth import thresholds as least
+from memviewer.analysis.growth.detect import Shape
+from memviewer.analysis.growth.history import History, Track
+from memviewer.analysis.growth.holders import Growth, Outcome
+from memviewer.analysis.growth.rules import Facts, fix_text, rule_for, variables
+from memviewer.common.units import counted, format_bytes
+from memviewer.store.core.holder_paths import PathLink, shortened
+from recorder.format.objects import UNREAD_BOUND
+
+_MOST_GROWTHS, _MOST_OTHERS, _MOST_NOTES = 200, 4, 2
+
+
+class HolderGroup:
+    """Holders that are one mistake, and have one fix. The fastest comes first."""
+
+    def __init__(self, facts: Facts) -> None:
+        self.facts, self.first, self.growths = facts, facts.growth, [facts.growth]
+        self.history, self.track = self.first.history, self.first.track
+        self.companions: list[Track] = []
+        """They hold the same graph, which counts for the first. It is freed only if they let go too."""
+
+    @property
+    def tracks(self) -> list[Track]:
+        return [*(growth.track for growth in self.growths), *self.companions]
+
+    @property
+    def rate(self) -> float:
+        return sum(growth.rate + growth.correction for growth in self.growths)
+
+    @property
+    def size(self) -> int:
+        return round(sum(g.size + g.correction * (g.track.x[-1] - g.since) for g in self.growths))
+
+    @property
+    def pace(self) -> str:
+        return f"{format_bytes(self.rate)} per {self.history.unit}"
+
+    def count(self, column: str, noun: str) -> str:
+        return "about " * self.first.estimated + counted(self.total(column), noun)
+
+    def total(self, column: str) -> int:
+        return int(sum(growth.series(column)[-1] for growth in self.growths))
+
+
+def findings(growths: list[Growth], before_backward: History) -> Iterator[Finding]:
+    feeders = {track.path: int(track.rows["feeds_loss"].max()) for track in before_backward.tracks}
+
+    def feeds_loss(track: Track) -> bool | None:
+        # With no backward at all, nothing feeds a loss.
+        return {1: True, 0: False}.get(feeders.get(track.path, -1 if feeders else 0))
+
+    for outcome, describe in _DESCRIPTIONS.items():
+        alike = [growth for growth in growths if growth.outcome is outcome]
+        alike.sort(key=lambda growth: -(growth.rate + growth.correction or growth.size))
+        groups = _grouped([Facts(growth, feeds_loss(growth.track)) for growth in alike[:_MOST_GROWTHS]])
+        taken = {growth.track for growth in alike}
+        for group in (group for group in groups if group.facts.is_chain):
+            group.companions = [t for t in _carriers(group.track, taken) if feeds_loss(t) is not False]
+            taken.update(group.companions)
+        found = [finding for group in groups if (finding := describe(group))]
+        yield from (finding for finding in found if finding.severity != Severity.NOTE)
+        yield from [finding for finding in found if finding.severity == Severity.NOTE][:_MOST_NOTES]
+
+
+def _grouped(all_facts: list[Facts]) -> list[HolderGroup]:
+    """Those with the same fix that one object has, or that one line adds to."""
+    groups: list[HolderGroup] = []
+    known: dict[object, HolderGroup] = {}
+    for facts in all_facts:
+        track = facts.track
+        model = track.chain[0] if track.type == "Parameter" or facts.attribute == "grad" else None
+        shared = (*evidence.storing_lines(track)[:1], track.parent, model)
+        keys = [(facts.growth.kind, rule_for(facts), key) for key in shared if key is not None]
+        if group := next((known[key] for key in keys if key in known), None):
+            group.growths.append(facts.growth)
+        else:
+            groups.append(group := HolderGroup(facts))
+        known.update(dict.fromkeys(keys, group))
+    return groups
+
+
+def _carriers(track: Track, taken: set[Track]) -> Iterator[Track]:
+    """Other tensors that carry a graph from step to step, as the cell state of an LSTM does."""
+    for other in track.history.tracks:
+        inner = any(child.last["attached"] > 0 for child in other.children)
+        carries = other.last["attached"] > 0 and other.rows["chained"][-3:].max() == 1 and not inner
+        beside = other.parent is track.parent and (other.parent or other.part.function == track.part.function)
+        if carries and beside and not other.multiplies and other not in taken:
+            yield other
+
+
+def _content(group: HolderGroup) -> str:
+    first, size = group.first, format_bytes(group.size)
+    if group.track.origin == "grad-cycle":
+        return f"{size} in cycles from a tensor through its .grad and its graph, which gc cannot see"
+    if first.kind == Kind.VIEW_PINS_STORAGE:
+        used = format_bytes(max(group.size - group.total("pinned_bytes"), 0))
+        return f"views of {used} keep alive the {size} that they were cut from"
+    if first.kind == Kind.RETAINED_GRAPH:
+        parts = group.count("nodes", "node")
+        if first.share("saved_bytes") > least.COUNTING_ERROR / 2:
+            parts += f" and {format_bytes(group.total('saved_bytes'))} of saved tensors"
+        if not first.gains_items:
+            return f"one autograd graph that every step is chained on to: {parts}"
+        attached = group.count("attached", "tensor")
+        return f"autograd graphs kept alive by {attached} with a grad_fn: {parts}"
+    if first.kind == Kind.PYTHON_HEAP:
+        return f"Python objects that are never released: {size}"
+    if group.total("tensors") > 1:
+        return f"{group.count('tensors', 'tensor')} that are never released: {size}"
+    return f"a tensor that keeps growing: {size}"
+
+
+def _finding(group: HolderGroup, severity: Severity, kind: Kind, title: str, summary: str) -> Finding:
+    first, track = group.first, group.track
+    others = [growth.trail[-1].path for growth in group.growths[1:]] + [t.path for t in group.companions]
+    # A second path matters where it holds the items themselves: clearing the first would then free nothing.
+    seconds = (inner.last["also"] for inner in first.trail[1:] or first.trail)
+    others += [group.history.run.text(path) for path in seconds if path][:1]
+    return Finding(
+        severity,
+        kind,
+        summary,
+        title=title,
+        holder=shortened(first.trail[-1].path),
+        holder_note=_holder_note(first),
+        other_holders=tuple(map(shortened, dict.fromkeys(others)))[:_MOST_OTHERS],
+        sites=evidence.sites((growth.track for growth in group.growths), group.facts.is_chain),
+        bytes=group.size,
+        estimated=first.estimated or first.share("node_bytes") > 2 * least.COUNTING_ERROR,
+        device=evidence.device_of(track),
+        **evidence.moment(group.history, int(track.last["sample"])),
+    )
+
+
+def _holder_note(growth: Growth) -> str | None:
+    items, kind, unit = growth.item_rate(growth.track), growth.track.type, growth.history.unit
+    if items <= 0 or not growth.trend.grows:
+        return None
+    pace = f"+{counted(round(items), 'item')} per {unit}"
+    if items < 0.95:
+        pace = f"+1 item every {1 / items:.2g} {unit}s"
+    return f"{'an' if kind[:1].lower() in 'aeiou' else 'a'} {kind}, {pace}"
+
+
+def _with_rates(finding: Finding, group: HolderGroup) -> Finding:
+    return replace(
+        finding, **evidence.rates(group.history, group.rate, group.first.since, finding.device or "")
+    )
+
+
+def _leak(group: HolderGroup) -> Finding | None:
+    if group.rate < least.HOLDER_RATE * group.history.scale:
+        return None
+    # A cache of a few keys fills at random moments, and a few of those cannot show that it slows down.
+    if (
+        group.track.type == "dict"
+        and group.first.trend.shape is Shape.STAIRS
+        and group.size < least.CACHE_BYTES
+    ):
+        return None
+    finding = _finding(group, Severity.LEAK, group.first.kind, group.pace, _content(group))
+    return replace(_with_rates(finding, group), fix=fix_text(group.facts, group.tracks))
+
+
+def _bounded(group: HolderGroup) -> Finding | None:
+    first, name = group.first, variables(group.tracks)
+    lengths = [(g.bound or 0, int(g.filling.last["items"]) if g.filling else 0) for g in group.growths]
+    full = round(group.size * sum(bound for bound, _ in lengths) / max(sum(items for _, items in lengths), 1))
+    unread = first.bound == UNREAD_BOUND
+    if max(full, group.size) < least.NOTE_BYTES and not (unread and group.rate >= least.POOL_RATE):
+        return None
+    end = f"its bound of {first.bound:,} items: about {format_bytes(full)}"
+    if unread:
+        end = "a limit in the source whose value could not be read"
+    title = f"A buffer is filling, up to {'its limit' if unread else format_bytes(full)}"
+    finding = _finding(
+        group, Severity.NOTE, Kind.BOUNDED, title, f"{name} grows by {group.pace}, up to {end}."
+    )
+    warning = replace(_with_rates(finding, group), severity=Severity.WARNING)
+    if warning.bytes_left is not None and full - group.size > warning.bytes_left:
+        return will_not_fit(warning, name, full)
+    warning = replace(warning, steps_left=None)
+    if first.kind in (Kind.RETAINED_GRAPH, Kind.VIEW_PINS_STORAGE):
+        summary = f"{finding.summary} Most of that is {_content(group)}."
+        return replace(warning, summary=summary, fix=fix_text(Facts(first, None), group.tracks))
+    if first.bound_is_declared:
+        return finding
+    return replace(
+        warning,
+        title=f"{title}, if its limit is applied",
+        summary=f"{finding.summary} That limit was read from the source, and has not been seen to work.",
+        fix=f"Check that the code that trims {name} runs, or record until it is full. A deque(maxlen=...) "
+        "needs no such check.",
+    )
+
+
+def will_not_fit(finding: Finding, name: str, full: int) -> Finding:
+    left = format_bytes(finding.bytes_left)
+    return replace(
+        finding,
+        severity=Severity.WARNING,
+        title=f"A buffer will not fit: {format_bytes(full)} when full, {left} left",
+        fix=f"Lower the capacity of {name}, or store less for each item, such as uint8 frames.",
+        will_not_fit=True,
+    )
+
+
+def _levelled(group: HolderGroup) -> Finding | None:
+    track, size = group.track, format_bytes(group.size)
+    gain = group.rate * (group.first.trend.end - group.first.trend.start)
+    if gain < least.NOTE_BYTES or not track.is_container:
+        return None
+    when = f" by step {group.first.trend.end:,.0f}" if group.history.by_step else ""
+    bound = f" It is bounded at {track.last['bound']:,} items." if track.last["bound"] > 0 else ""
+    summary = f"{variables(group.tracks)} grew to {size}{when} and has levelled off.{bound}"
+    return _finding(group, Severity.NOTE, Kind.BOUNDED, f"Growth that has ended, at {size}", summary)
+
+
+def _released(group: HolderGroup) -> Finding | None:
+    peak = int(sum(track.fullest["retained_bytes"] for track in group.tracks))
+    size = format_bytes(peak)
+    summary = f"{variables(group.tracks)} fills up to {size} or more, and the program empties it again."
+    finding = _finding(group, Severity.NOTE, Kind.PERIODIC, f"{size} comes and goes", summary)
+    moment = evidence.moment(group.history, int(group.track.fullest["sample"]))
+    return replace(finding, bytes=peak, **moment) if peak >= least.NOTE_BYTES else None
+
+
+def _larger_inputs(group: HolderGroup) -> Finding | None:
+    if group.size < least.NOTE_BYTES or group.track.chain[0].part.link is PathLink.OTHER:
+        return None
+    summary = (
+        f"{variables(group.tracks)} gets larger by {group.pace}, but holds nothing from earlier steps. "
+        "Inputs that get longer do this."
+    )
+    return _finding(group, Severity.NOTE, Kind.PERIODIC, "Each step needs more than the one before", summary)
+
+
+_DESCRIPTIONS = {
+    Outcome.LEAK: _leak,
+    Outcome.BOUNDED: _bounded,
+    Outcome.RELEASED: _released,
+    Outcome.LEVELLED: _levelled,
+    Outcome.LARGER_INPUTS: _larger_inputs,
+}

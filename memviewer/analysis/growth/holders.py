@@ -1,0 +1,229 @@
+"""The holders in which memory piles up, what it is made of, and any evidence that it is no leak."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from enum import Enum, auto
+from functools import cached_property
+
+import numpy as np
+
+from memviewer.analysis.common.finding import Kind
+from memviewer.analysis.growth import thresholds as least
+from memviewer.analysis.growth.detect import Floats, Shape, Trend, detect
+from memviewer.analysis.growth.evidence import sites
+from memviewer.analysis.growth.history import History, Track
+from memviewer.store.core.holder_paths import PathLink
+from recorder.format.objects import UNREAD_BOUND
+
+_JOINS = re.compile(r"\b(cat|concat|concatenate)\(\s*[\[(][^\])]+,")
+"""As in `torch.cat([past, new])`, where the result goes by another name."""
+_SCALAR_BYTES, SMALL_TENSOR_BYTES = 8, 1000
+"""The data of a single number, and a tensor that is mostly its own header."""
+_DECLARING_TYPES = ("deque", "_lru_cache_wrapper")
+"""For recordings that do not say where a bound came from."""
+
+
+class Outcome(Enum):
+    LEAK = auto()
+    BOUNDED = auto()
+    CURVE = auto()
+    LARGER_INPUTS = auto()
+    LEVELLED = auto()
+    RELEASED = auto()
+
+
+class Growth:
+    """A holder whose own content changes: a list that gets longer, not the object that has the list."""
+
+    def __init__(self, track: Track, trend: Trend, inner: Iterable[Track] = ()) -> None:
+        """`inner` are holders below it that have their own growth, which is left out of this one."""
+        self.track, self.trend, self.history, self._inner = track, trend, track.history, list(inner)
+        self.rate = self.rate_of("retained_bytes")
+        """Bytes per step or second, as the search measured it."""
+        self.correction = 0.0
+        """What the counters add to that."""
+        self.size = int(self.series("retained_bytes")[-1])
+        self.estimated = bool(track.last["estimated"] == 1)
+
+    def series(self, *columns: str) -> Floats:
+        x = self.track.x
+        return self.track.at(x, *columns) - sum(inner.at(x, *columns) for inner in self._inner)
+
+    def rate_of(self, *columns: str) -> float:
+        return self.trend.rate_of(self.track.x, self.series(*columns))
+
+    def share(self, *columns: str) -> float:
+        return self.rate_of(*columns) / self.rate if self.rate > 0 else 0.0
+
+    @property
+    def since(self) -> float:
+        """A holder that grew from its first row on may have begun before it."""
+        track = self.track
+        if self.trend.since > track.x[0] + 0.5 or self.rate <= 0:
+            return self.trend.since
+        return float(max(track.x[0] - track["retained_bytes"][0] / self.rate, track.before))
+
+    def item_rate(self, track: Track) -> float:
+        return self.trend.rate_of(track.x, track["items"])
+
+    @property
+    def gains_items(self) -> bool:
+        return self.filling is self.track
+
+    @cached_property
+    def filling(self) -> Track | None:
+        """The container that gains items: this one or, where it has all its buffers by now, those."""
+        halfway = np.array([(self.trend.start + self.trend.end) / 2])
+        return next((t for t in self.trail if t["items"][-1] > t.at(halfway, "items")[0]), None)
+
+    @cached_property
+    def trail(self) -> list[Track]:
+        """From here down to where most of the memory is."""
+        trail = [self.track]
+        while inner := [child for child in trail[-1].children if child.multiplies]:
+            largest = max(inner, key=lambda child: child.fullest["retained_bytes"])
+            if 2 * largest.fullest["retained_bytes"] < trail[-1].fullest["retained_bytes"]:
+                break
+            trail.append(largest)
+        # The inside of a library's objects means nothing to the user.
+        return trail[:2] if self.track.origin == "library" and self.kind == Kind.PYTHON_HEAP else trail
+
+    @cached_property
+    def kind(self) -> Kind:
+        if self.track.origin in ("cycle", "grad-cycle"):
+            return Kind.REFERENCE_CYCLE
+        if self.share("pinned_bytes") >= 2 * least.MAIN_SHARE:
+            return Kind.VIEW_PINS_STORAGE
+        unwalked = self.rate_of("attached") > 0 and self.rate_of("nodes") <= 0
+        if unwalked or self.share("saved_bytes", "node_bytes") >= 2 * least.COUNTING_ERROR:
+            return Kind.RETAINED_GRAPH
+        tensors = self.share("tensor_bytes") > least.MAIN_SHARE or self._has_small_tensors
+        return Kind.TENSOR_ACCUMULATION if tensors else Kind.PYTHON_HEAP
+
+    @property
+    def _has_small_tensors(self) -> bool:
+        return 0 < self.rate < SMALL_TENSOR_BYTES * self.rate_of("tensors")
+
+    @property
+    def has_scalars(self) -> bool:
+        return bool(self.track.last["tensor_bytes"] <= _SCALAR_BYTES * self.track.last["tensors"])
+
+    @cached_property
+    def bound(self) -> int | None:
+        """In items of `filling`, or `UNREAD_BOUND`. One that was passed, or that rises too, is none."""
+        if (track := self.filling) is None or (bound := int(track.last["bound"])) < 0:
+            return None
+        if bound == UNREAD_BOUND:
+            return bound
+        # A trim that runs now and then lets the length go past its limit for a while.
+        if not 0 < track.last["items"] <= bound * (1 if self.bound_is_declared else 2):
+            return None
+        known = track.rows[(track.rows["bound"] > 0) & (track.rows["items"] > 0)]
+        earlier = known[(len(known) - 1) // 2]
+        return None if bound / earlier["bound"] > np.sqrt(track.last["items"] / earlier["items"]) else bound
+
+    @property
+    def bound_is_declared(self) -> bool:
+        """The container itself enforces it. Otherwise it was read from code that may never run."""
+        track = self.filling or self.track
+        guessed = track.last["bound_guessed"]
+        return bool(guessed == 0 or (guessed < 0 and track.type in _DECLARING_TYPES))
+
+    @cached_property
+    def outcome(self) -> Outcome:
+        if not self.trend.grows:
+            return Outcome.RELEASED if self.trend.shape is Shape.PERIODIC else Outcome.LEVELLED
+        if self._is_made_anew:
+            return Outcome.LARGER_INPUTS
+        if self.bound is not None:
+            return Outcome.BOUNDED
+        slow = self.rate + self.correction < least.CURVE_RATE * self.history.scale
+        return Outcome.CURVE if slow and self._has_only_numbers else Outcome.LEAK
+
+    @property
+    def _is_made_anew(self) -> bool:
+        """Nothing old survives in it, and it is not built from its old self either."""
+        track = self.track
+        if track.rows["chained"][-3:].max() == 1 or self.trend.shape is Shape.DOUBLING:
+            return False
+        single = not track.is_container and not any(child.multiplies for child in track.children)
+        if not (is_recent(track) if len(track.ages[0]) else single):
+            return False
+        if not single:
+            return True
+        # Inputs get longer at random or in stages. What is appended to gets longer every time.
+        slopes = (np.diff(track["retained_bytes"]) / np.diff(track.x))[track.x[:-1] > self.trend.since]
+        if any(inner.part.link is PathLink.ATTRIBUTE for inner in track.chain) and (slopes > 0).all():
+            return False
+        even = np.allclose(slopes, self.rate, rtol=least.COUNTING_ERROR / 2)
+        return not (even and any(_JOINS.search(site.source or "") for site in sites([track])[:1]))
+
+    @property
+    def _has_only_numbers(self) -> bool:
+        """Floats, records of floats, or detached one-element tensors, as in a learning curve."""
+        for track in self.trail:
+            pace = self.item_rate(track) / max(track.last["objects"], 1) / self.history.scale
+            if track.type in ("list", "deque") and pace >= least.CURVE_ITEMS:
+                return False
+        if self._has_small_tensors and self.share("tensor_bytes") < least.COUNTING_ERROR:
+            return self.rate_of("attached") <= 0
+        scalars = min(self.rate_of("tensor_bytes"), _SCALAR_BYTES * self.rate_of("tensors"))
+        return self.rate_of("number_bytes") + scalars >= (1 - least.MAIN_SHARE) * self.rate
+
+
+def is_recent(track: Track) -> bool:
+    """Whether all its tensors are replaced again and again. A backlog's oldest item gets ever older."""
+    steps, ages = track.ages
+    if not len(steps) or track.rows["chained"][-3:].max() == 1:
+        return False
+    items = track["items"]
+    emptied = np.count_nonzero(items[1:] < items[:-1] / 2) > 1
+    if emptied and ages[-1] <= steps[-1] / 2:
+        return True
+    usual = np.median(ages[len(ages) // 2 :])
+    return bool(usual <= least.RECENT_STEPS or (usual <= steps[-1] / 10 and not detect(steps, ages, 1).grows))
+
+
+def _trend(track: Track) -> Trend:
+    """An estimate from some items wanders. While they stay as large, their exact count shows the trend."""
+    sizes, items, origin = track["retained_bytes"], track["items"], track.history.x[0]
+    trend = detect(track.x, sizes, origin=origin)
+    if track.last["estimated"] != 1 or not track.is_container:
+        return trend
+    counted = detect(track.x, items, 0.5, origin)
+    if counted.grows and not trend.grows:
+        early, late = np.array_split((sizes / np.maximum(items, 1))[track.x >= counted.start], 2)
+        return counted if late.mean() >= (1 - least.MAIN_SHARE) * early.mean() else trend
+    # A full buffer: other items are looked at each time. If it does grow, its pool will show that.
+    wanders = trend.grows and trend.rate * (trend.end - trend.start) < least.MAIN_SHARE * sizes[-1]
+    return trend._replace(shape=Shape.FLAT) if wanders and not counted.grows else trend
+
+
+def growths(history: History) -> list[Growth]:
+    found: list[Growth] = []
+    for track in reversed(history.tracks):
+        if (track.multiplies and track.parent) or track.origin == "cycle":
+            continue
+        if not np.ptp(track["retained_bytes"]):
+            continue
+        trend = _trend(track)
+        if trend.shape is Shape.PERIODIC:
+            if track.is_container and np.diff(track["items"]).min() < -1:
+                found.append(Growth(track, trend))
+        elif trend.shape is not Shape.FLAT:
+            children = (child for child in track.children if not child.multiplies)
+            inner = sum(max(trend.rate_of(child.x, child["retained_bytes"]), 0) for child in children)
+            whole = trend.rate_of(track.x, track["retained_bytes"])
+            if whole > 0 and whole - inner >= least.MAIN_SHARE * whole:
+                found.append(
+                    Growth(track, trend, outermost(g.track for g in found if track in g.track.chain))
+                )
+    return found
+
+
+def outermost(tracks: Iterable[Track]) -> list[Track]:
+    """Without those that lie under another, so that no byte counts twice."""
+    chosen = dict.fromkeys(tracks)
+    return [track for track in chosen if not any(outer in chosen for outer in track.chain[:-1])]

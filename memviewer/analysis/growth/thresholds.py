@@ -1,0 +1,62 @@
+"""The sizes below which growth is not reported. Those that define a shape are in `detect`."""
+
+KIB, MIB = 1 << 10, 1 << 20
+
+FEWEST_SAMPLES = 4
+"""Growth is told from warm-up by three rises."""
+FEWEST_STEPS, FEWEST_SECONDS = 10, 10.0
+"""A shorter stretch is all warm-up."""
+STEPS_PER_SECOND = 32
+"""Turns a threshold per step into one per second, for a process that takes no steps."""
+
+HOLDER_RATE = 300
+"""Bytes per step. Less is what a few numbers take, with their list or dict."""
+CACHE_BYTES = 256 * KIB
+"""A dict that has gained less, and only now and then, is taken for a cache that is filling."""
+CURVE_RATE = 2 * KIB
+"""Up to this, plain numbers are a log that is kept on purpose."""
+CURVE_ITEMS = 14
+"""A list that gains this many numbers at each step holds data, and is no such log."""
+
+POOL_RATE = 2 * KIB
+"""Growth with no holder. Loggers and the recorder's own tables drift by some hundreds of bytes."""
+SLOW_POOL_RATE, SLOW_POOL_GAIN = 512, 64 * MIB
+"""Slower growth counts once it has added this much."""
+TENSOR_GAIN = MIB // 2
+"""The least that a pool of tensors must gain. Its counter is exact."""
+HEAP_GAIN = 7 * MIB // 2
+"""The same for the heap, which grows by a few MiB as libraries warm up and cache kernels."""
+MAPPED_GAIN = 8 * MIB
+"""For Python's small objects, which come in arenas of 1 MiB. Deep samples take a few of those too."""
+PAGE_GAIN = 16 * MIB
+"""For counters of pages, which also move when malloc or a thread maps memory."""
+DRIVER_GAIN = 64 * MIB
+"""For a device's memory outside the allocator, where kernels are loaded as they are first used."""
+DRIVER_SECONDS = 120
+"""With no steps, that start-up cannot be told from the rest of a shorter run."""
+
+NOTE_BYTES = MIB
+"""Smaller things get no note."""
+PILE_BYTES = 16 * MIB
+"""Nor does less than this, if it only piles up between two steps or is left over in a notebook."""
+
+ESTIMATE_ERROR = 1.0
+"""A leak whose size is scaled up from a part may be larger by this share of it."""
+CLEARING_ERROR = 0.5
+"""The same for growth that is no leak. It is smaller, since whatever it covers is cleared."""
+COUNTING_ERROR = 0.1
+"""Counters and deep samples are read at different moments, so even exact sizes differ by this share."""
+MAIN_SHARE = 0.3
+"""A holder or a kind of content with this share of some growth is named for it."""
+LINE_SHARE = 0.03
+"""A line that made less of a holder's tensors is not cited."""
+
+RECENT_STEPS = 2
+"""What is no older was made by the step that is running, or the one before."""
+LOADING_SECONDS = 600
+"""For this long, a program that has taken no step may be loading its data."""
+LONGER_PAUSE = 2.5
+"""A pause between steps that is not this many times longer than any before may end as those did."""
+
+GARBAGE_RATE, COLLECTED_RATE = KIB, 16 * KIB
+"""Per step, for tensors in cycles that were seen, and for those known only from what the collector freed."""

@@ -1,0 +1,225 @@
+"""Counters decide whether memory grows, whatever the search for holders finds. Rates follow from shapes."""
+
+import textwrap
+
+import pytest
+
+from memviewer.analysis.diagnosis import examine
+from memviewer.analysis.growth.pools import PoolKind
+from memviewer.reports import gates, wording
+from memviewer.reports.content import Report
+from memviewer.store import open_run
+from tests.support.cli import record
+from tests.support.forked import record_all
+
+LOOP = """\
+import collections, ctypes, itertools, os, sys, types
+import numpy as np
+import torch
+
+model = torch.nn.Linear(64, 64)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+{setup}
+for step in {steps}:
+    x = torch.randn(256, 64)
+    loss = model(x).pow(2).mean()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+{body}
+"""
+BATCH = 256 * 64 * 4
+UNNAMED = "ctypes.pythonapi.Py_IncRef(ctypes.py_object(x))"
+LIBRARY = """
+class Cache:
+    def __init__(self):
+        self.keys = torch.zeros(0, 64)
+    def update(self, new):
+        self.keys = torch.cat([self.keys, new])
+"""
+INSTALLED = f"""
+os.makedirs("site-packages", exist_ok=True)
+with open("site-packages/caches.py", "w") as file:
+    file.write("import torch" + {LIBRARY!r})
+sys.path.insert(0, os.path.abspath("site-packages"))
+from caches import Cache
+"""
+PAGES = """
+class Pages:
+    def __init__(self):
+        self.rows = [{"label": number} for number in range(20_000)]
+    def __getitem__(self, index):
+        row = self.rows[index * 7919 % 20_000]
+        row["image"] = np.ones(16_384)
+        return index
+"""
+# Set-up and body, and for each leak, largest first, part of its holder and its bytes per step.
+LEAKS = {
+    "own_class": (LIBRARY + "cache = Cache()", "cache.update(x)", [("cache.keys", BATCH)]),
+    "installed": (INSTALLED + "renamed = Cache()", "renamed.update(x)", [("renamed.keys", BATCH)]),
+    "beside_a_large_heap": (
+        LIBRARY + "cache = Cache(); corpus = [[str(i)] for i in range(300_000)]",
+        "cache.update(x)",
+        [("cache.keys", BATCH)],
+    ),
+    "unnamed_beside_a_small_leak": (
+        "log = []",
+        UNNAMED + "\nlog.append('x' * 600 + str(step))",
+        [(None, BATCH), ("log", 660)],
+    ),
+    "unnamed_beside_a_buffer": (
+        "replay = collections.deque(maxlen=9000)",
+        UNNAMED + "\nreplay.append(torch.ones(2, 256, 64))",
+        [(None, BATCH)],
+    ),
+    "two_kinds_in_one_object": (
+        "box = types.SimpleNamespace(rows=[], frames=[])",
+        "box.rows.append(np.ones((2, 8192))[0, :2]); box.frames.append(x)",
+        [("box.rows", 2 * BATCH), ("box.frames", BATCH)],
+    ),
+    "doubling": (
+        "rows = torch.zeros(1, 8192)",
+        "if step >= len(rows): rows = torch.zeros(2 * len(rows), 8192)",
+        [("rows", 2 * 8192 * 4)],
+    ),
+    "backlog": (
+        "waiting = collections.deque()",
+        "waiting.extend(x + i for i in range(4))\nfor _ in range(3): waiting.popleft()",
+        [("waiting", BATCH)],
+    ),
+    "rare_large_rows": (
+        "log = []",
+        "log += [{'step': step} for _ in range(30)]\nif step % 10 == 0: log[-7]['video'] = np.ones(1 << 17)",
+        [("log", (1 << 20) / 10)],
+    ),
+    "items_of_an_unnamed_data_set": (PAGES, "", [("Pages object.rows[*]['image']", 2 * BATCH)]),
+}
+OTHERS = {
+    "cannot_fit": (
+        "ram = os.sysconf('SC_PHYS_PAGES') * os.sysconf('SC_PAGE_SIZE')\n"
+        "states, following = (np.zeros((int(0.7 * ram) >> 18, 1 << 18), np.uint8) for _ in range(2))",
+        "states[step] = following[step] = 1",
+    ),
+    "trim_that_never_runs": (
+        "bank, evict = [], False",
+        "bank.append(x)\nif evict and len(bank) > 500: del bank[0]",
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    scripts = {
+        name: LOOP.format(
+            setup=setup,
+            body=textwrap.indent(body, "    "),
+            steps="itertools.islice(Pages(), 100)" if setup == PAGES else "range(100)",
+        )
+        for name, (setup, body, *_) in (LEAKS | OTHERS).items()
+    }
+    paths = record_all(tmp_path_factory.mktemp("attribution"), scripts)
+    opened = {name: open_run(str(path)) for name, path in paths.items()}
+    yield opened
+    for run in opened.values():
+        run.close()
+
+
+def leaks_of(run):
+    return [finding for finding in examine(run).findings if finding.severity == "leak"]
+
+
+@pytest.mark.parametrize("name", LEAKS)
+def test_each_leak_is_a_finding_with_its_own_rate(runs, name):
+    leaks, expected = leaks_of(runs[name]), LEAKS[name][2]
+    assert len(leaks) == len(expected), leaks
+    for leak, (holder, rate) in zip(leaks, expected, strict=True):
+        assert holder in leak.holder if holder else leak.holder is None
+        assert leak.bytes_per_step == pytest.approx(rate, rel=0.25)
+    assert len({leak.fix for leak in leaks}) == len(leaks)
+
+
+def test_the_shares_of_a_pool_and_its_remainder_sum_to_its_growth(runs):
+    accounts = examine(runs["unnamed_beside_a_buffer"]).accounts
+    (tensors,) = (account for account in accounts if account.pool.kind is PoolKind.TENSORS)
+    assert tensors.pool.trend.rate == pytest.approx(3 * BATCH)
+    assert tensors.shares == {"global replay[*]": pytest.approx(2 * BATCH)}
+    assert tensors.remainder == pytest.approx(BATCH)
+    for account in (account for run in runs.values() for account in examine(run).accounts):
+        assert sum(account.shares.values()) + account.remainder == pytest.approx(
+            account.pool.trend.rate, abs=1
+        )
+
+
+def test_growth_with_no_holder_has_its_own_line(runs):
+    (leak,) = leaks_of(runs["unnamed_beside_a_buffer"])
+    assert "x = torch.randn" in leak.sites[0].source
+
+
+def test_items_that_gain_a_field_are_told_with_the_line_that_adds_it(runs):
+    (leak,) = leaks_of(runs["items_of_an_unnamed_data_set"])
+    assert 'row["image"] =' in leak.sites[0].source and "Copy an item" in leak.fix
+
+
+def test_a_line_that_was_not_seen_to_run_is_called_a_guess(runs):
+    warning = next(f for f in examine(runs["trim_that_never_runs"]).findings if f.severity == "warning")
+    guesses = {site.role: site.guessed for site in warning.sites}
+    assert guesses == {"made": False, "stored": True}
+
+
+def test_a_limit_that_is_only_in_the_source_is_never_ok(runs):
+    verdict, warning, *_ = wording.short_cards(Report([runs["trim_that_never_runs"]]))
+    assert (verdict.tag, warning.tag) == ("GROWING", "WARNING")
+    assert "500 items: about 31.4 MiB" in dict(warning.rows)["what"]
+
+
+def test_a_buffer_that_will_not_fit_is_named_and_fails_a_gate_of_its_own(runs):
+    report = Report([runs["cannot_fit"]])
+    verdict, warning, *_ = wording.short_cards(report)
+    assert verdict.tag == "GROWING" and "will not fit" in warning.headline and "steps or" in warning.headline
+    assert "states" in dict(warning.rows)["fix"] and "following" in dict(warning.rows)["fix"]
+    assert gates.failures(report, "overflow", None) and not gates.failures(report, "leak", None)
+    assert not gates.failures(Report([runs["trim_that_never_runs"]]), "overflow", None)
+
+
+SECOND_BACKWARD = """
+    import torch
+    cell = torch.nn.LSTMCell(4, 8)
+    optimizer = torch.optim.SGD(cell.parameters(), 0.1)
+    state, terms = None, []
+    for step in range(60):
+        {}
+        loss.backward()
+        optimizer.step()
+"""
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("body", "fix"),
+    [
+        ("state = cell(torch.ones(2, 4), state); loss = state[0].sum()", "Carry state[0] and state[1] into"),
+        ("terms.append(cell(torch.ones(2, 4))[0].sum()); loss = sum(terms)", "Clear terms after"),
+    ],
+    ids=["state", "list"],
+)
+def test_a_second_backward_through_a_graph_names_what_kept_it(tmp_path, body, fix):
+    recording = record(tmp_path, SECOND_BACKWARD.format(body), code=1)
+    (leak,) = recording.leaks
+    assert leak["kind"] == "retained-graph" and leak["fix"].startswith(fix)
+    assert "record 60" not in recording.done.stderr
+
+
+@pytest.mark.full
+def test_a_helper_process_with_no_steps_is_judged_by_those_of_the_loop(tmp_path):
+    script = """
+        import multiprocessing, time
+        from recorder import Recorder
+        with multiprocessing.get_context("fork").Manager() as manager, Recorder() as recorder:
+            results = manager.list()
+            for step in range(100):
+                results.append(bytes([step]) * 200_000)
+                time.sleep(0.02)
+                recorder.step()
+    """
+    (leak,) = record(tmp_path, script).leaks
+    assert (leak["process"], leak["bytes_per_step"]) == ("child", pytest.approx(200_000, rel=0.25))
