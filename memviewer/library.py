@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from memviewer.analysis.common.finding import Finding
+from memviewer.analysis.peak import Anatomy
 from memviewer.common.errors import MemviewerError
 from memviewer.reports import page, terminal
 from memviewer.reports.content import Report
@@ -39,6 +40,10 @@ class Recording:
     def verdict(self) -> str:
         """`leak`, `no-leak`, or `unknown` when the run is too short or too thinly sampled to say."""
         return self._report().verdict
+
+    def anatomy(self) -> list[Anatomy]:
+        """The peak taken apart, for each process and device that was traced. The largest comes first."""
+        return list(self._report().parts[0].anatomies)
 
     def series_names(self, process: int | None = None) -> list[str]:
         index = self._process(process)

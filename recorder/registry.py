@@ -13,6 +13,7 @@ from .probes.objects.probe import Objects
 from .probes.requests import SampleRequests
 from .probes.sharing import Sharing
 from .probes.stack_samples import StackSamples
+from .probes.traced_steps import TracedSteps
 
 PROBES: tuple[type[Probe], ...] = (
     HostMemory,
@@ -24,5 +25,12 @@ PROBES: tuple[type[Probe], ...] = (
     LikeRuns,
 )
 
-TORCH_PROBES: tuple[type[Probe], ...] = (Allocations, Collections, CpuAllocator, DispatchLines, *CUDA_PROBES)
+TORCH_PROBES: tuple[type[Probe], ...] = (
+    Allocations,
+    Collections,
+    CpuAllocator,
+    DispatchLines,
+    TracedSteps,
+    *CUDA_PROBES,
+)
 """Added once the program has imported torch."""

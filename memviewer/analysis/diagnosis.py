@@ -6,11 +6,10 @@ from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
 
-from memviewer.analysis import allocator, contention, endings, overview
+from memviewer.analysis import allocator, contention, endings, overview, peak
 from memviewer.analysis.common.finding import SEVERITIES, Finding, Kind, Severity
 from memviewer.analysis.growth.attribute import Account
 from memviewer.analysis.growth.verdict import process_growth
-from memviewer.analysis.leaks import peak
 from memviewer.store.core.run import Process, Run
 
 _MOST_PROCESSES = 64
@@ -38,7 +37,7 @@ def examine(run: Run) -> Diagnosis:
     found = _merged({one: its.findings for one, its in growth.items()})
     leaks = [finding for finding in found if finding.severity == Severity.LEAK]
     if not leaks:
-        found += peak.breakdowns(run, judged)
+        found += peak.notes(run)
     # Growth outside the allocator may be another process's, and can cause a failure all the same.
     suspects = [
         f for f in found if f.severity == Severity.LEAK or (f.kind == Kind.NATIVE and f.device != "cpu")

@@ -13,18 +13,13 @@ from memviewer.analysis.common.finding import Kind
 from memviewer.analysis.common.process_groups import leads
 from memviewer.analysis.growth.history import histories
 from memviewer.analysis.growth.thresholds import FEWEST_SAMPLES, FEWEST_SECONDS, FEWEST_STEPS
+from memviewer.analysis.peak import tensor_peak
 from memviewer.common.units import counted
 from memviewer.store.core.run import Process, Run
 from recorder.format.storage import LOST_ROWS
 from recorder.format.timeline import Ending
 
 _LEAST_REACH = 0.1
-
-# Where each peak may be recorded. The highest of them counts.
-_HOST_PEAKS = {
-    "resident": (("steps", "rss"), ("watch", "rss")),
-    "tensors": (("steps", "tensor_bytes"), ("steps", "tensor_peak_bytes")),
-}
 
 
 class Peak(NamedTuple):
@@ -53,13 +48,12 @@ def peaks(run: Run, totals: Sequence[DeviceTotals] | None = None) -> list[Peak]:
         for measure, size in (("allocated", one.peak_allocated_bytes), ("reserved", one.peak_reserved_bytes))
         if size is not None
     ]
-    for measure, columns in _HOST_PEAKS.items():
-        for process in run.processes():
-            values = np.concatenate(
-                [run.series(*column, process.index, points=64).high for column in columns]
-            )
-            if len(values):
-                found.append(Peak("cpu", measure, int(values.max()), process.index, exact=False))
+    for process in run.processes():
+        resident = [run.series(table, "rss", process.index, points=64).high for table in ("steps", "watch")]
+        if len(values := np.concatenate(resident)):
+            found.append(Peak("cpu", "resident", int(values.max()), process.index, exact=False))
+        if (size := tensor_peak(run, process.index)) is not None:
+            found.append(Peak("cpu", "tensors", size, process.index, exact=False))
     highest: dict[tuple[str, str], Peak] = {}
     for peak in found:
         key = peak.device, peak.measure

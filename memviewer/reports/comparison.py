@@ -8,8 +8,9 @@ from typing import Any
 from memviewer.analysis.common.finding import Severity
 from memviewer.analysis.compare import Comparison, FindingChange
 from memviewer.analysis.differences import Change
+from memviewer.analysis.peak import Anatomy, leading
 from memviewer.common.units import format_bytes, format_change
-from memviewer.reports import wording
+from memviewer.reports import peak, wording
 from memviewer.reports.content import Entry, Report
 from memviewer.reports.document import finding_document
 from memviewer.reports.wording import Card
@@ -23,6 +24,7 @@ _VERDICTS = {
 }
 _STATUSES = {"gone": "GONE", "new": "NEW", "unchanged": "REMAINS", "unknown": "UNKNOWN"}
 _MOST_LINES = 10
+_MOST_MODULES = 5
 
 
 def comparison_cards(comparison: Comparison, report: Report) -> Iterator[Card]:
@@ -34,6 +36,15 @@ def comparison_cards(comparison: Comparison, report: Report) -> Iterator[Card]:
     for part in report.parts:
         yield from wording.caveats(report, part)
     yield from _table("Peak memory", comparison.peaks)
+    for old, new in _peaks(report):
+        yield Card("PEAK", f"{peak.headline(new)}; was {peak.headline(old)}")
+        yield from _table(
+            "The peak by category" + " (guessed)" * (old.guessed or new.guessed),
+            peak.category_changes(old, new),
+        )
+        yield from _table(
+            "The peak by module, the largest changes", peak.module_changes(old, new)[:_MOST_MODULES]
+        )
     before, after = comparison.steps
     when = ""
     if before and after:
@@ -61,9 +72,22 @@ def comparison_document(comparison: Comparison, report: Report) -> dict[str, Any
             for c in comparison.findings
         ],
         "peaks": changes(comparison.peaks),
+        "anatomy": [
+            {
+                "before": peak.anatomy_document(old),
+                "after": peak.anatomy_document(new),
+                "categories": changes(peak.category_changes(old, new)),
+                "modules": changes(peak.module_changes(old, new)),
+            }
+            for old, new in _peaks(report)
+        ],
         "categories": changes(comparison.categories),
         "lines": changes(comparison.lines),
     }
+
+
+def _peaks(report: Report) -> Iterator[tuple[Anatomy, Anatomy]]:
+    return peak.pairs(*(leading(part.anatomies) for part in report.parts))
 
 
 def _entry(report: Report, change: FindingChange) -> Entry:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from memviewer.analysis import allocator, overview
+from memviewer.analysis import allocator, overview, peak
 from memviewer.analysis.common.finding import SEVERITIES, Finding, Kind, Severity
 from memviewer.analysis.common.process_groups import leads
 from memviewer.analysis.diagnosis import examine
@@ -34,6 +34,7 @@ class Part:
         self.processes = {process.index: process for process in run.processes()}
         self.devices = allocator.devices(run)
         self.peaks = overview.peaks(run, self.devices)
+        self.anatomies = peak.anatomies(run)
         self.gaps = overview.gaps(run)
         self.complete = overview.lost_rows(run) is None
         self.died_of_memory = overview.died_of_memory(run)

@@ -10,6 +10,7 @@ from typing import Any
 from memviewer.analysis import allocator
 from memviewer.analysis.growth.attribute import Account
 from memviewer.reports.content import Entry, Part, Report, worst_ending
+from memviewer.reports.peak import anatomy_document
 
 SCHEMA = 1
 
@@ -20,6 +21,7 @@ def dumps(document: dict[str, Any]) -> str:
 
 def report_document(report: Report) -> dict[str, Any]:
     parts = report.parts
+    anatomies = [(part, one) for part in parts for one in part.anatomies]
     return {
         "verdict": report.verdict,
         "steps": max((p.steps for part in parts for p in part.processes.values() if p.steps), default=None),
@@ -53,6 +55,10 @@ def report_document(report: Report) -> dict[str, Any]:
             for peak in part.peaks
         ],
         "pools": [_pool(part, account) for part in parts for account in part.accounts],
+        "anatomy": [
+            {**anatomy_document(one), **_owner(part, one.process)}
+            for part, one in sorted(anatomies, key=lambda pair: -pair[1].bytes)
+        ],
         "devices": [device for part in parts for device in _devices(part)],
         "ooms": [_oom(part, oom) for part in parts for oom in allocator.ooms(part.run, part.findings)],
         "gaps": [

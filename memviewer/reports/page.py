@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 
 from memviewer.analysis.common.process_groups import leads, process_label
 from memviewer.analysis.common.trend_samples import trend_samples
+from memviewer.analysis.peak import leading
 from memviewer.common.units import format_bytes
 from memviewer.common.version import __version__
-from memviewer.reports import wording
+from memviewer.reports import peak, wording
 from memviewer.reports.content import Part, Report
-from memviewer.reports.svg import Chart, Line, figures, literal, palette_style
+from memviewer.reports.svg import Chart, Line, figures, literal, palette_style, share_bar
 from memviewer.store.allocator import allocators
 from memviewer.store.core.run import Process, Run
 from memviewer.store.core.tables import Rows
@@ -47,6 +48,10 @@ def html_fragment(report: Report) -> str:
     lead = next((n for n, card in enumerate(cards) if card.tag in ("NOTE", "IGNORED", "")), len(cards))
     body += map(_card, cards[:lead])
     for part in report.parts:
+        body += (
+            share_bar(f"The peak of {peak.headline(one)}", peak.bar_parts(one))
+            for one in leading(part.anatomies)
+        )
         body += _plots(report, part)
     body += map(_card, cards[lead:])
     for part in report.parts:

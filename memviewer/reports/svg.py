@@ -102,3 +102,15 @@ def _ticks(top: float, base: int) -> list[float]:
     rough = (top or 4) / 4
     step = tick_spacing(rough, 1024 ** byte_power(top) if base == 1024 else 1)
     return [step * count for count in range(math.ceil(4 * rough / step) + 1)]
+
+
+def share_bar(title: str, parts: Sequence[tuple[str, str, int]]) -> str:
+    """One bar, from the label, colour and size of each part."""
+    bar = "".join(f'<i style="flex:{size};background:var(--{ink})"></i>' for _, ink, size in parts)
+    legend = "".join(
+        f'<span><i style="background:var(--{ink})"></i>{literal(label)}</span>' for label, ink, _ in parts
+    )
+    return (
+        f'<figure><figcaption>{literal(title)}</figcaption><div class="shares">{bar}</div>'
+        f'<p class="legend">{legend}</p></figure>'
+    )

@@ -13,6 +13,7 @@ from memviewer.analysis.growth.pools import HELD
 from memviewer.analysis.growth.thresholds import POOL_RATE
 from memviewer.analysis.overview import memory_ending
 from memviewer.common.units import counted, format_bytes, format_seconds
+from memviewer.reports import peak
 from memviewer.reports.content import Entry, Part, Report
 from memviewer.store.control import was_left_running
 from recorder.format.timeline import Ending
@@ -51,6 +52,7 @@ class Card(NamedTuple):
 def cards(report: Report) -> Iterator[Card]:
     """The whole report."""
     yield from _urgent_cards(report)
+    yield from _anatomies(report, headlines_only=False)
     yield from (_entry_card(report, entry) for entry in report.with_severity(Severity.NOTE))
     for part in report.parts:
         yield from caveats(report, part)
@@ -62,8 +64,9 @@ def cards(report: Report) -> Iterator[Card]:
 def short_cards(report: Report, totals: bool = True) -> Iterator[Card]:
     """What fits on a screen: the verdict and the first findings, and the headlines of the rest."""
     notes = report.with_severity(Severity.NOTE)
-    found = [*_urgent_cards(report), *(_entry_card(report, entry) for entry in notes)]
     urgent, room, cut = bool(report.with_severity(Severity.LEAK, Severity.WARNING)), _SCREEN_ROWS, False
+    found = [*_urgent_cards(report), *_anatomies(report, urgent)]
+    found += [_entry_card(report, entry) for entry in notes]
     minor = [_entry_card(report, entry) for entry in notes if urgent or entry.finding.kind == Kind.CONTENTION]
     for card in found:
         rows = len(card.rows) + len(card.table)
@@ -97,6 +100,12 @@ def _urgent_cards(report: Report) -> Iterator[Card]:
     yield from (_entry_card(report, entry) for entry in verdicts)
     yield from _verdicts(report, urgent)
     yield from (_entry_card(report, entry) for entry in urgent[len(verdicts) :])
+
+
+def _anatomies(report: Report, headlines_only: bool) -> Iterator[Card]:
+    for part in report.parts:
+        short = headlines_only and not part.died_of_memory
+        yield from (Card(*card) for card in peak.peak_cards(part, _prefix(report, part), short))
 
 
 def heading(part: Part) -> str:

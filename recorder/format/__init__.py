@@ -4,14 +4,14 @@ Tables and columns may be added within a version: readers pass over what they do
 what is absent as unknown.
 """
 
-from . import allocator, objects, storage, timeline, zoom
+from . import allocator, objects, storage, timeline, traced, zoom
 from .schema import CODES, UNKNOWN, Column, Frame, Stack, Table
 
 NAME = "memviewer"
 VERSION = 1
 
 TABLES: dict[str, Table] = {
-    table.name: table for part in (storage, timeline, objects, allocator) for table in part.TABLES
+    table.name: table for part in (storage, timeline, objects, allocator, traced) for table in part.TABLES
 }
 
 STORED: dict[str, Table] = {

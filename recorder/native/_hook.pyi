@@ -42,3 +42,44 @@ def collections() -> list[tuple[int, int]]:
 
 def write_if_marked(descriptor: int, mark: int, data: bytes, offset: int) -> int:
     """As in `system.descriptors`."""
+
+def open_steps(module: type, optimizer: type, tensor: type, address_of: object, /) -> bool:
+    """Begin to remember large blocks for traces of steps. False if this torch lacks what that takes."""
+
+def close_steps() -> None: ...
+def begin_trace(allowance: int, /) -> None:
+    """Begin now, unless a trace is open. It stops itself after `allowance` events."""
+
+def await_trace(allowance: int, rise: float, on_novelty: bool, /) -> None:
+    """Begin at the allocation that takes a device to `rise` times its highest traced level (never for 0),
+    or, with `on_novelty`, at a large one in a module that no trace has seen in this grad mode."""
+
+def current_trace() -> tuple[int, int, bool] | None:
+    """The number of the open trace, its events so far, and whether it is still running."""
+
+def stop_trace() -> None:
+    """Log no more allocations. The trace stays open for `assign`, `mark` and `drain_trace`."""
+
+def finish_trace() -> None:
+    """Close the trace, and drop what was not drained."""
+
+def assign(device: int, address: int, size: int, role: int, owner: object, /) -> bool:
+    """Say what a live block holds, and for which module. The CPU is device -1. False if the block is not
+    known; one on a GPU is then taken on trust if `size` is not -1."""
+
+def mark(
+    kind: int, size: int = ..., role: int = ..., owner: object = ..., shape: str = ..., address: int = ..., /
+) -> bool:
+    """Add an event to the open trace. Says whether `address` lies in one of torch's mappings."""
+
+def take_cpu_peak() -> tuple[int, int]:
+    """The peak of CPU bytes since the last call, with torch's mappings, and how much those add to it."""
+
+def drain_trace(
+    zero: int, most: int, /
+) -> tuple[bytes, list[int], list[str], list[tuple[int, int, int, str]]]:
+    """Take events, as rows of `traced_events`; the stack numbers and the texts that they have places in;
+    and the number, caller, `id` and class of each module that is new to this trace."""
+
+def instances(first: type, second: type, /) -> list[object] | None:
+    """The live instances of two classes. None where the collector's lists cannot be read."""

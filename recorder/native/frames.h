@@ -23,6 +23,15 @@ static inline Frame *frame_caller(Frame *frame) { return frame->f_back; }
 static inline bool frame_is_visible(Frame *frame) { return true; }
 static inline PyCodeObject *frame_code(Frame *frame) { return frame->f_code; }
 static inline int frame_offset(Frame *frame) { return frame->f_lasti * 2; }
+static inline PyObject *code_first_local(PyCodeObject *code) { return PyTuple_GET_ITEM(code->co_varnames, 0); }
+
+/* An argument that a closure shares has moved to a cell behind the locals. */
+static inline PyObject *frame_slot(Frame *frame, int number) {
+    PyCodeObject *code = frame->f_code;
+    for (int cell = 0; code->co_cell2arg && cell < PyTuple_GET_SIZE(code->co_cellvars); cell++)
+        if (code->co_cell2arg[cell] == number) return frame->f_localsplus[code->co_nlocals + cell];
+    return frame->f_localsplus[number];
+}
 
 /* One word that tells apart all instructions of all live code objects. */
 static inline uint64_t frame_place(Frame *frame) {
@@ -44,6 +53,19 @@ static inline Frame *frame_caller(Frame *frame) { return frame->previous; }
 static inline bool frame_is_visible(Frame *frame) { return !_PyFrame_IsIncomplete(frame); }
 static inline int frame_offset(Frame *frame) { return _PyInterpreterFrame_LASTI(frame) * 2; }
 
+static inline PyObject *code_first_local(PyCodeObject *code) {
+    return PyTuple_GET_ITEM(code->co_localsplusnames, 0);
+}
+
+static inline PyObject *frame_slot(Frame *frame, int number) {
+#if PY_VERSION_HEX >= 0x030E0000
+    _PyStackRef slot = frame->localsplus[number];
+    return PyStackRef_IsNull(slot) ? NULL : PyStackRef_AsPyObjectBorrow(slot);
+#else
+    return frame->localsplus[number];
+#endif
+}
+
 #if PY_VERSION_HEX < 0x030D0000
 static inline Frame *frame_innermost(PyThreadState *thread) { return thread->cframe->current_frame; }
 static inline PyCodeObject *frame_code(Frame *frame) { return frame->f_code; }
@@ -55,6 +77,12 @@ static inline uint64_t frame_place(Frame *frame) { return (uintptr_t)frame->inst
 #endif
 
 #endif
+
+/* A local variable, borrowed, or NULL while it is unset. */
+static inline PyObject *frame_local(Frame *frame, int number) {
+    PyObject *value = frame_slot(frame, number);
+    return value && PyCell_Check(value) ? ((PyCellObject *)value)->ob_ref : value;
+}
 
 /* NULL on a thread that Python does not know, and while Python frees other threads' states. */
 static inline Frame *frame_of_this_thread(void) {

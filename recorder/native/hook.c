@@ -6,6 +6,7 @@
 #include "hook.h"
 #include "patch.h"
 #include "stacks.h"
+#include "step_log.h"
 
 #define ALLOC_SYMBOL "_ZN3c109alloc_cpuEm"
 #define FREE_SYMBOL "_ZN3c108free_cpuEPv"
@@ -15,6 +16,8 @@
 Hook hook;
 static bool lock; /* apart from `hook`, which is copied and cleared while other threads try this */
 static bool frames_may_be_freed;
+
+static const char *const CALLERS[] = {"libc10.so", "libtorch_cpu.so", NULL};
 
 /* These stay set for good: a tensor may keep `hooked_free` as its deleter after we are removed. */
 static void *(*real_alloc)(size_t);
@@ -63,6 +66,7 @@ static void note_alloc(void *address, size_t size) {
     block->clock = hook.clock;
     block->number = wants_stack(size) ? stacks_current() : 0;
     if (hook.events) log_event(block, ALLOC);
+    step_log_alloc(CPU, block->key, size, hook.live_bytes, block->number);
 }
 
 static void note_free(void *address) {
@@ -71,6 +75,7 @@ static void note_free(void *address) {
     hook.frees++;
     hook.live_bytes -= block->size;
     if (hook.events) log_event(block, FREE);
+    step_log_free(CPU, block->key, block->size, hook.live_bytes);
     table_remove(&hook.blocks, block);
 }
 
@@ -121,7 +126,8 @@ const char *hook_install(size_t most_blocks, uint32_t most_stacks) {
     bool ready = hook.installed = stacks_open(most_stacks);
     hook_unlock();
     /* Frees first, so that no block is seen born and not seen to die. */
-    if (ready && patch_slots(FREE_SYMBOL, hooked_free) > 0 && patch_slots(ALLOC_SYMBOL, hooked_alloc) > 0)
+    if (ready && patch_slots(CALLERS, FREE_SYMBOL, hooked_free) > 0 &&
+        patch_slots(CALLERS, ALLOC_SYMBOL, hooked_alloc) > 0)
         return NULL;
     hook_remove();
     return ready ? "this build of torch does not call its allocator through a slot that can be patched"
@@ -131,13 +137,15 @@ const char *hook_install(size_t most_blocks, uint32_t most_stacks) {
 void hook_stop_reading_frames(void) {
     hook_lock();
     frames_may_be_freed = true;
+    step_log_stop_for_good();
     hook_unlock();
 }
 
 void hook_remove(void) {
     if (!real_alloc) return;
-    patch_slots(ALLOC_SYMBOL, real_alloc);
-    patch_slots(FREE_SYMBOL, real_free);
+    step_log_close();
+    patch_slots(CALLERS, ALLOC_SYMBOL, real_alloc);
+    patch_slots(CALLERS, FREE_SYMBOL, real_free);
     /* If somebody has wrapped ours in turn, it has to stay. */
     if (PyCode_Type.tp_dealloc == hooked_code_dealloc) {
         PyCode_Type.tp_dealloc = real_code_dealloc;

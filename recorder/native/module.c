@@ -4,6 +4,7 @@
 
 #include "hook.h"
 #include "stacks.h"
+#include "step_functions.h"
 
 #define NOTABLE_BYTES (16 << 10) /* freed by one collection */
 #define MOST_COLLECTIONS 1024    /* between two looks; more are added to the last */
@@ -249,6 +250,7 @@ static PyMethodDef functions[] = {
     {NULL},
 };
 
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_hook", .m_methods = functions};
+static PyModuleDef_Slot slots[] = {{Py_mod_exec, step_functions_add}, {0}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_hook", .m_methods = functions, .m_slots = slots};
 
 PyMODINIT_FUNC PyInit__hook(void) { return PyModuleDef_Init(&definition); }

@@ -18,6 +18,7 @@
 #endif
 
 typedef struct {
+    const char *const *libraries;
     const char *symbol;
     void *target;
     int patched;
@@ -68,7 +69,9 @@ static bool is_named(const char *path, const char *name) {
 }
 
 static int patch_library(struct dl_phdr_info *info, size_t size, void *request) {
-    if (!is_named(info->dlpi_name, "libc10.so") && !is_named(info->dlpi_name, "libtorch_cpu.so")) return 0;
+    const char *const *name = ((Request *)request)->libraries;
+    while (*name && !is_named(info->dlpi_name, *name)) name++;
+    if (!*name) return 0;
     Library library = {.base = info->dlpi_addr};
     for (int at = 0; at < info->dlpi_phnum; at++) {
         const Elf64_Phdr *segment = &info->dlpi_phdr[at];
@@ -86,8 +89,8 @@ static int patch_library(struct dl_phdr_info *info, size_t size, void *request) 
     return 0;
 }
 
-int patch_slots(const char *symbol, void *target) {
-    Request request = {symbol, target, 0, false};
+int patch_slots(const char *const *libraries, const char *symbol, void *target) {
+    Request request = {libraries, symbol, target, 0, false};
     dl_iterate_phdr(patch_library, &request);
     return request.failed ? -1 : request.patched;
 }
@@ -96,8 +99,8 @@ void *patch_find(const char *symbol) {
     /* The dynamic linker prefers a global definition, such as a preloaded library's. */
     void *address = dlsym(RTLD_DEFAULT, symbol);
     if (address) return address;
-    void *library = dlopen("libc10.so", RTLD_LAZY | RTLD_NOLOAD);
-    if (!library) return NULL;
+    void *library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+    if (!library && !(library = dlopen("libc10.so", RTLD_LAZY | RTLD_NOLOAD))) return NULL;
     address = dlsym(library, symbol);
     dlclose(library);
     return address;

@@ -2,10 +2,11 @@
 #ifndef MEMVIEWER_PATCH_H
 #define MEMVIEWER_PATCH_H
 
-/* The address of a function of the loaded libc10, or NULL. */
+/* The address of a function of the loaded libtorch_cpu or libc10, or NULL. */
 void *patch_find(const char *symbol);
 
-/* Point the slots for `symbol` at `target`. Gives their number, or -1 if one could not be written. */
-int patch_slots(const char *symbol, void *target);
+/* Point the slots for `symbol` in `libraries`, a list that ends with NULL, at `target`. Gives their number,
+ * or -1 if one could not be written. */
+int patch_slots(const char *const *libraries, const char *symbol, void *target);
 
 #endif

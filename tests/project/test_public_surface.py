@@ -41,6 +41,7 @@ CALLS = {
     memviewer.load: "source",
     Recording.verdict: "self",
     Recording.findings: "self",
+    Recording.anatomy: "self",
     Recording.series: "self name process",
     Recording.series_names: "self process",
     Recording.close: "self",
@@ -51,7 +52,13 @@ FINDING = (
 )
 REPORT = {
     "": "schema verdict steps ended died_of_memory complete findings processes peaks devices ooms gaps "
-    "warnings",
+    "warnings anatomy",
+    "anatomy": "source pid rank bytes device step phase no_grad guessed run_peak_bytes failed_request_bytes "
+    "by_category by_module by_folded_module outside_modules_bytes by_line outside_lines_bytes blocks "
+    "compiled_bytes mapped_bytes unlisted_bytes",
+    "anatomy.by_category": "parameters gradients optimizer activations temporaries inputs other",
+    "anatomy.by_line": "file line function source bytes",
+    "anatomy.blocks": "bytes count category content shape item_bytes operation module site",
     "findings": f"{FINDING} pid rank figures ignored_by source",
     "findings.sites": "file line function role source",
     "findings.figures": "label bytes",
@@ -68,7 +75,7 @@ REPORT = {
     "warnings": "source text",
 }
 COMPARISON = {
-    "": "schema verdict summary before after findings peaks categories lines",
+    "": "schema verdict summary before after findings peaks anatomy categories lines",
     **dict.fromkeys(("before", "after"), "source steps ended measured_at_step"),
     "findings": "status before after",
     **dict.fromkeys(("peaks", "categories", "lines"), "device name before after estimated"),

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from memviewer.analysis.peak import with_mapped
 from memviewer.gui.model.axes import Axis, Floats
 from memviewer.gui.model.subject import WHOLE_POINTS, Subject
 from memviewer.store.core.run import Series
@@ -146,13 +147,16 @@ class Reader:
     def column(self, table: str, column: str, key: str | None = None) -> Points:
         subject = self.subject
         whole = subject.whole(table, column, key)
-        coarse = self.place(whole)
+
+        def place(series: Series) -> Points:
+            mapped = column == "tensor_peak_bytes"
+            return self.place(with_mapped(subject.run, subject.index, series) if mapped else series)
+
+        coarse = place(whole)
         unmerged = len(whole.step) < WHOLE_POINTS / 8 and np.array_equal(whole.low, whole.high)
         if self.between is None or unmerged:
             return coarse
-        return spliced(
-            coarse, self.place(subject.run.series(table, column, subject.index, key, **self.window))
-        )
+        return spliced(coarse, place(subject.run.series(table, column, subject.index, key, **self.window)))
 
     @property
     def window(self) -> dict[str, Any]:

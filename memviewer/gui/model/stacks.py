@@ -38,13 +38,11 @@ def device_lane(reader: Reader) -> Lane:
     if reader.axis == "event":
         return _event_lane(reader)
     if subject.device == "cpu":
-        layers, offset = _categories(reader, reader.column("steps", "tensor_bytes"))
-        peak = reader.column("steps", "tensor_peak_bytes")
-        lift = offset.at(peak.x) if len(offset.x) else 0
-        curves = [*layers, Curve("Peak", "text", Points(peak.x, peak.low + lift, peak.high + lift))]
+        layers = _categories(reader, reader.column("steps", "tensor_bytes"))
+        curves = [*layers, Curve("Peak", "text", reader.column("steps", "tensor_peak_bytes"))]
         return Lane("device", "CPU tensors", curves, no_samples(subject), 3)
     tops, capacity = _ledger(reader)
-    layers, _ = _categories(reader, tops.pop("requested"))
+    layers = _categories(reader, tops.pop("requested"))
     layers += [Curve(*LEDGER_PARTS[part], points, "layer") for part, points in tops.items()]
     bounded = reader.subject.whole("device_steps", "peak_exact", subject.device).low.min(initial=1) == 0
     peak = reader.column("device_steps", "peak_bytes", subject.device)
@@ -84,10 +82,10 @@ def _ledger(reader: Reader) -> tuple[dict[str, Points], Floats]:
     return dict(zip(LEDGER_PARTS, parts, strict=True)), whole.capacity
 
 
-def _categories(reader: Reader, total: Points) -> tuple[list[Curve], Points]:
+def _categories(reader: Reader, total: Points) -> list[Curve]:
     """`total` is known at every step, and its categories only at deep samples.
 
-    Also gives the bytes that samples found and `total` lacks, such as weights mapped from a file.
+    The layers include what samples found and `total` lacks, such as weights mapped from a file.
     """
     subject = reader.subject
     usage = subject.usage[[subject.run.text(device) == subject.device for device in subject.usage["device"]]]
@@ -97,7 +95,7 @@ def _categories(reader: Reader, total: Points) -> tuple[list[Curve], Points]:
     on_trend = trend_samples(between_steps, at_exit, sums[-1])
     base = [reader.sampled(usage["sample"][on_trend], top[on_trend]) for top in sums]
     if not len(base[0].x):
-        return [Curve("Allocated", "used", total, "layer")], NO_POINTS
+        return [Curve("Allocated", "used", total, "layer")]
     inside = ~on_trend & ~at_exit
     spikes = [reader.sampled(usage["sample"][inside], top[inside]) for top in sums]
     known = np.concatenate([base[0].x, spikes[0].x])
@@ -108,7 +106,7 @@ def _categories(reader: Reader, total: Points) -> tuple[list[Curve], Points]:
         (x >= min(known.min(), total.x.min(initial=np.inf))) & (x <= max(known.max(), total.x.max(initial=0)))
     ]
     tops = [points.at(x) for points in base]
-    offset, low, high = NO_POINTS, tops[-1], tops[-1]
+    low = high = tops[-1]
     if len(total.x):
         exact = np.interp(base[0].x, total.x, total.high - total.low) == 0
         missing = np.maximum(base[-1].high - total.at(base[0].x), 0) * (subject.device == "cpu")
@@ -124,7 +122,7 @@ def _categories(reader: Reader, total: Points) -> tuple[list[Curve], Points]:
         Curve(CATEGORY_LABELS[category], category, Points(x, top, top), "layer", known=known)
         for category, top in zip(CATEGORIES, tops, strict=True)
     ]
-    return [*layers, Curve("Unclassified", "used", Points(x, low, high), "layer", known=known)], offset
+    return [*layers, Curve("Unclassified", "used", Points(x, low, high), "layer", known=known)]
 
 
 def _event_lane(reader: Reader) -> Lane:

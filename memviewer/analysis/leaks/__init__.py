@@ -1,1 +1,0 @@
-"""Is it a leak, who holds it, which line made it, and what is the safe fix."""

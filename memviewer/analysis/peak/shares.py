@@ -1,0 +1,109 @@
+"""Sum the blocks that are alive at one instant by category, module and line."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from memviewer.analysis.peak.anatomy import BlockGroup, Category, LineShare
+from memviewer.analysis.peak.blocks import CATEGORIES, CONTENTS
+from memviewer.analysis.peak.modules import ModuleName, Modules, spoken
+from memviewer.analysis.peak.stacks import StackIndex
+from memviewer.store.allocator.fold import Ints
+from memviewer.store.core.run import Run
+from memviewer.store.core.tables import Rows
+
+_MOST_GROUPS = 20
+
+
+def shares(run: Run, live: Rows, total: int, stacks: StackIndex, modules: Modules) -> dict[str, Any]:
+    """Fields of an `Anatomy`, from `BLOCK` records. What they lack of `total` is other."""
+    by_category: dict[Category, int] = {
+        category: 0 for category in Category if category is not Category.WORKSPACES
+    }
+    by_category |= {CATEGORIES[number]: size for number, size in _sums(live["category"], live).items()}
+    unlisted = total - int(live["size"].sum())
+    by_category[Category.OTHER] += unlisted
+    by_module = _by_module(live, modules)
+    modules.learn_repeats(
+        _by_module(live[live["category"] == CATEGORIES.index(Category.PARAMETERS)], modules)
+    )
+    return {
+        "bytes": total,
+        "by_category": by_category,
+        "by_module": tuple(modules.shares(by_module)),
+        "by_folded_module": tuple(modules.folded(by_module)),
+        "by_line": _by_line(live, stacks),
+        "blocks": _groups(run, live, stacks, modules),
+        "by_content": {
+            CONTENTS[number]: size for number, size in _sums(live["content"], live).items() if number
+        },
+        "compiled_bytes": int(live["size"][live["compiled"]].sum()),
+        "unlisted_bytes": unlisted,
+    }
+
+
+def _sums(keys: Ints, live: Rows) -> dict[int, int]:
+    distinct, which = np.unique(keys, return_inverse=True)
+    sums = np.zeros(len(distinct), np.int64)
+    np.add.at(sums, which, live["size"])
+    return dict(zip(distinct.tolist(), sums.tolist(), strict=True))
+
+
+def _by_module(live: Rows, modules: Modules) -> Counter[ModuleName]:
+    sizes: Counter[ModuleName] = Counter()
+    for number, size in _sums(live["module"], live).items():
+        if (module := modules.find(number)) is not None:
+            sizes[module] += size
+    return sizes
+
+
+def _by_line(live: Rows, stacks: StackIndex) -> tuple[LineShare, ...]:
+    """The user's lines. A program that is all library, such as an installed command, gets the library's."""
+    choices = (stacks.column(live["stack"], name) for name in ("user_frame", "outer_frame", "python_frame"))
+    frames = next((choice for choice in choices if choice.any()), np.zeros(len(live), np.int64))
+    lines: dict[tuple[str, int], LineShare] = {}
+    for frame, size in _sums(frames, live).items():
+        if frame:
+            site = stacks.site(frame)
+            known = lines.get((site.file, site.line), LineShare(site, 0))
+            lines[site.file, site.line] = LineShare(known.site, known.bytes + size)
+    return tuple(sorted(lines.values(), key=lambda share: (-share.bytes, share.site.file, share.site.line)))
+
+
+def _groups(run: Run, live: Rows, stacks: StackIndex, modules: Modules) -> tuple[BlockGroup, ...]:
+    columns = ["size", "category", "content", "shape", "item_bytes", "operation", "module", "stack"]
+    counts: Counter[tuple[Any, ...]] = Counter()
+    names: dict[tuple[Any, ...], set[ModuleName]] = {}
+    for (size, category, *same, number, stack), count in Counter(live[columns].tolist()).items():
+        module, facts = modules.find(number), stacks.facts(stack)
+        frame = facts.outer_frame or facts.python_frame
+        site = stacks.site(frame) if frame else None
+        key = (size, category, *same, module and (module.model, modules.pattern(module)), site)
+        counts[key] += count
+        names.setdefault(key, set()).update([module] if module else [])
+    groups = []
+    for key in sorted(counts, key=lambda key: -key[0] * counts[key])[:_MOST_GROUPS]:
+        size, category, content, shape, item_bytes, operation, pattern, site = key
+        named = next(iter(names[key])) if len(names[key]) == 1 else pattern
+        groups.append(
+            BlockGroup(
+                bytes=size * counts[key],
+                count=counts[key],
+                category=CATEGORIES[category],
+                content=CONTENTS[content],
+                shape=_shape(run.text(shape)),
+                item_bytes=item_bytes if item_bytes > 0 else None,
+                operation=run.text(operation).removeprefix("aten::") or None,
+                module=spoken(*named) if named else None,
+                site=site,
+            )
+        )
+    return tuple(groups)
+
+
+def _shape(text: str) -> tuple[int, ...] | None:
+    parts = text.split("x")
+    return tuple(map(int, parts)) if all(part.isdecimal() and len(part) < 20 for part in parts) else None

@@ -1,0 +1,112 @@
+"""The traced steps of a process, and the level of each device within them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+import numpy.typing as npt
+
+from memviewer.store.allocator.fold import Ints, Mask
+from memviewer.store.core.run import Run
+from memviewer.store.core.tables import Rows
+from recorder.format.traced import EventKind, Mode
+
+CPU = "cpu"
+
+
+@dataclass(frozen=True)
+class StepTrace:
+    """A moment in it is the number of one of its rows."""
+
+    run: Run
+    process: int
+    number: int
+    rows: Rows
+    from_start: bool
+    """It began with the program."""
+
+    @cached_property
+    def kinds(self) -> npt.NDArray[np.int8]:
+        return np.ascontiguousarray(self.rows["kind"])
+
+    def where(self, *kinds: EventKind) -> Ints:
+        return np.flatnonzero(np.isin(self.kinds, kinds))
+
+    def has(self, mode: Mode, moments: Ints) -> Mask:
+        flagged: Mask = self.rows["flags"][moments] & int(mode) != 0
+        return flagged
+
+    @cached_property
+    def devices(self) -> dict[str, Mask]:
+        """The rows of each device that allocated."""
+        column = np.ascontiguousarray(self.rows["device"])
+        numbers = np.unique(column[self.where(EventKind.ALLOC, EventKind.FAILED)])
+        return {self.run.text(number): column == number for number in numbers.tolist()}
+
+    @cached_property
+    def loop_start(self) -> int:
+        """What comes before this moment is the loading of the model and the data."""
+        if not self.from_start:
+            return 0
+        allocations = self.where(EventKind.ALLOC)
+        called = allocations[self.has(Mode.IN_MODULE_CALL, allocations)]
+        signs = self.where(EventKind.ENTER, EventKind.NODE, EventKind.STEP)
+        return int(min([*called[:1], *signs[:1], len(self.rows)]))
+
+    @cached_property
+    def inventories(self) -> Ints:
+        return self.where(EventKind.INVENTORY)
+
+    def inventory_for(self, moments: Ints) -> Ints:
+        """Which inventory says what was mapped at each moment, or -1.
+
+        It is the next one. While the model is loaded it is the one before: the file may not be open yet.
+        """
+        following = np.searchsorted(self.inventories, moments)
+        return np.where(
+            moments < self.loop_start, following - 1, np.minimum(following, len(self.inventories) - 1)
+        )
+
+    def mapped(self, inventory: int) -> Rows:
+        """The CPU tensors of the models that have no block of their own."""
+        marks = self.where(EventKind.MAPPED)
+        rows: Rows = self.rows[marks[np.searchsorted(self.inventories, marks) - 1 == inventory]]
+        return rows
+
+    @cached_property
+    def _unseen(self) -> Ints:
+        """For each inventory, and then 0: the CPU bytes that the rows' levels leave out."""
+        marks = self.where(EventKind.MAPPED)
+        marks = marks[self.rows["address"][marks] == 0]
+        mapped = np.zeros(len(self.inventories) + 1, np.int64)
+        np.add.at(mapped, np.searchsorted(self.inventories, marks) - 1, self.rows["size"][marks])
+        mapped[-1] = 0
+        # After a late start the weights have no block, and are among the older bytes too.
+        unseen: Ints = np.maximum(mapped, np.append(self.rows["size"][self.inventories], 0))
+        return unseen
+
+    def levels(self, device: str) -> tuple[Ints, Ints]:
+        """The moments at which a device allocated or failed to, and its tensor bytes then."""
+        moments = self.where(EventKind.ALLOC, EventKind.FAILED)
+        moments = moments[self.devices[device][moments]]
+        levels = self.rows["level"][moments]
+        if device == CPU:
+            levels = levels + self._unseen[self.inventory_for(moments)]
+        return moments, levels
+
+
+def traces_of(run: Run, process: int) -> list[StepTrace]:
+    rows = run.table("traced_events", process)
+    edges = [0, *(np.flatnonzero(np.diff(rows["trace"])) + 1).tolist(), len(rows)]
+    parts = [rows[start:stop] for start, stop in pairwise(edges) if stop > start]
+    return [
+        StepTrace(run, process, int(part["trace"][0]), part, from_start=place == 0 and _is_cold(part))
+        for place, part in enumerate(parts)
+    ]
+
+
+def _is_cold(rows: Rows) -> bool:
+    return bool(rows["kind"][0] != EventKind.OLDER and rows["step"][0] == 0)

@@ -1,0 +1,221 @@
+"""A peak that was taken apart: as a card, as JSON, and beside another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import PureWindowsPath
+from typing import Any
+
+from memviewer.analysis.common.finding import Site
+from memviewer.analysis.common.process_groups import process_label
+from memviewer.analysis.differences import Change
+from memviewer.analysis.peak import Anatomy, BlockGroup, Category, ModuleShare, leading, why_missing
+from memviewer.analysis.peak.anatomy import Content
+from memviewer.analysis.peak.modules import spoken
+from memviewer.analysis.peak.notes import loss_bytes
+from memviewer.common.units import format_bytes
+from memviewer.reports.content import Part
+
+Row = tuple[str, str]
+
+_MOST_ROWS = 4
+_LEAST_SHARE = 0.02
+"""Of the peak, for a row of its own."""
+_MUCH = 0.1
+_LONGEST_SOURCE = 70
+_EVEN = 1.1
+_COLOURS = {
+    Category.PARAMETERS: "parameter",
+    Category.GRADIENTS: "gradient",
+    Category.OPTIMIZER: "optimizer",
+    Category.ACTIVATIONS: "activation",
+    Category.TEMPORARIES: "used",
+    Category.INPUTS: "sand",
+    Category.OTHER: "other",
+    Category.WORKSPACES: "outside",
+}
+
+
+def peak_cards(part: Part, prefix: str, short: bool) -> Iterator[tuple[str, str, tuple[Row, ...]]]:
+    """The tag, headline and rows of each card."""
+    if not short and (reason := why_missing(part.run)):
+        yield "PEAK", f"{prefix}It cannot be taken apart: {reason}.", ()
+    for peak in leading(part.anatomies):
+        rows = peak_rows(peak, (part.run.info() | part.run.info(peak.process)).get("cwd", ""))
+        if len({one.process for one in part.anatomies}) > 1:
+            rows.insert(0, ("in", process_label(part.processes[peak.process])))
+        yield "PEAK", prefix + headline(peak), () if short else tuple(rows)
+
+
+def headline(peak: Anatomy) -> str:
+    where = f"in {peak.phase}" if peak.phase else "" if peak.guessed else "before the first forward pass"
+    where += " without gradients" * peak.no_grad + " (guessed)" * bool(peak.guessed and peak.phase)
+    step = f", step {peak.step:,}" if peak.step and (peak.phase or peak.guessed) else ""
+    return f"{format_bytes(peak.bytes)} on {peak.device} {where}".rstrip() + step
+
+
+def peak_rows(peak: Anatomy, folder: str) -> list[Row]:
+    """`folder` is left off the front of paths."""
+    rows = []
+    if (loss := loss_bytes(peak)) >= _MUCH * peak.bytes:
+        more = ", with their gradients" if Content.LOSS_GRADIENT in peak.by_content else ""
+        rows.append(("what", f"The logits and the loss take {format_bytes(loss)}{more}."))
+    categories = sorted(peak.by_category.items(), key=lambda pair: -pair[1])
+    parts = [f"{category.label} {_percent(size, peak)}" for category, size in categories if size]
+    rows.append(("guessed" if peak.guessed else "made of", ", ".join(parts)))
+    rows += _section("blocks", peak, [(one.bytes, _block(one, folder)) for one in peak.blocks], None)
+    several = len({share.model for share in peak.by_folded_module[:_MOST_ROWS]}) > 1
+    modules = [(one.bytes, _module(one, several)) for one in peak.by_folded_module]
+    rows += _section("modules", peak, modules, "in other modules, or in none")
+    lines = [(one.bytes, _line(one.site, folder)) for one in peak.by_line]
+    rows += _section("lines", peak, lines, "at other lines, or at none")
+    return rows + [("note", text) for text in _caveats(peak)]
+
+
+def _percent(size: int, peak: Anatomy) -> str:
+    return f"{size / peak.bytes:.0%}" if size >= 0.005 * peak.bytes else "under 1%"
+
+
+def _section(label: str, peak: Anatomy, parts: Sequence[tuple[int, str]], rest: str | None) -> list[Row]:
+    shown = [
+        part
+        for place, part in enumerate(parts[:_MOST_ROWS])
+        if not place or part[0] >= _LEAST_SHARE * peak.bytes
+    ]
+    if shown and rest and (left := peak.bytes - sum(size for size, _ in shown)):
+        shown.append((left, rest))
+    return [
+        ("" if place else label, f"{format_bytes(size):>8}  {text}")
+        for place, (size, text) in enumerate(shown)
+    ]
+
+
+def _block(group: BlockGroup, folder: str) -> str:
+    words = [f"{group.count:,} x"] if group.count > 1 else []
+    if group.shape:
+        words.append(f"[{', '.join(map(str, group.shape))}]")
+    elif group.count > 1:
+        words.append(format_bytes(group.bytes / group.count))
+    described = group.content in (Content.MAPPED, Content.RECOMPUTED)
+    words.append(
+        f"{group.category.label}, {group.content},"
+        if described
+        else str(group.content or group.category.label)
+    )
+    owned = group.category in (Category.PARAMETERS, Category.GRADIENTS, Category.OPTIMIZER)
+    if group.operation and not owned:
+        words.append(f"from {group.operation}")
+    if group.module:
+        words.append(f"{'of' if owned else 'in'} {group.module}")
+    if group.site and not (owned and group.module):
+        words.append(f"at {_place(group.site, folder)}")
+    return " ".join(words).rstrip(",")
+
+
+def _module(share: ModuleShare, several: bool) -> str:
+    name = f"{share.model}.{share.name}" if several else spoken(share.model, share.name)
+    name = name if share.name else f"{share.model} itself"
+    details = [share.class_name] if share.name and share.class_name else []
+    if share.count > 1 and share.largest_bytes * share.count <= _EVEN * share.bytes:
+        details.append(f"{share.count:,} x {format_bytes(share.bytes / share.count)}")
+    elif share.count > 1:
+        details.append(f"{share.count:,} of up to {format_bytes(share.largest_bytes)}")
+    if share.mostly:
+        details.append(f"mostly .{share.mostly}")
+    return f"{name}  ({', '.join(details)})" if details else name
+
+
+def _place(site: Site, folder: str) -> str:
+    if not site.user:
+        return f"{PureWindowsPath(site.file).name}:{site.line}"
+    inside = folder and site.file.startswith((folder + "/", folder + "\\"))
+    return f"{site.file[len(folder) + 1 :] if inside else site.file}:{site.line}"
+
+
+def _line(site: Site, folder: str) -> str:
+    text = (site.source or "").strip() or site.function
+    text = text if len(text) <= _LONGEST_SOURCE else text[: _LONGEST_SOURCE - 4] + " ..."
+    return f"{_place(site, folder)}  {text}"
+
+
+def _caveats(peak: Anatomy) -> Iterator[str]:
+    if (highest := format_bytes(peak.run_peak_bytes)) != format_bytes(peak.bytes):
+        yield f"The run reached {highest}, at a moment that is not taken apart here."
+    if peak.failed_request_bytes is not None:
+        request = format_bytes(peak.failed_request_bytes)
+        yield f"A request for {request} failed in this step, so the whole step may need more."
+    if peak.compiled_bytes:
+        hidden = format_bytes(peak.compiled_bytes)
+        yield f"torch.compile hides the modules and lines behind {hidden}. That counts for the compiled call."
+    if (mapped := peak.by_content.get(Content.MAPPED, 0)) >= _LEAST_SHARE * peak.bytes:
+        yield f"{format_bytes(mapped)} is mapped from a file or shared, and takes RAM only where it is used."
+    if peak.unlisted_bytes >= _LEAST_SHARE * peak.bytes:
+        yield f"{format_bytes(peak.unlisted_bytes)} of other is in blocks whose origin was not recorded."
+
+
+def bar_parts(peak: Anatomy) -> list[tuple[str, str, int]]:
+    """The label, colour and size of each category."""
+    sizes = ((category, size) for category, size in peak.by_category.items() if size)
+    return [(f"{category.label} {format_bytes(size)}", _COLOURS[category], size) for category, size in sizes]
+
+
+def anatomy_document(peak: Anatomy) -> dict[str, Any]:
+    return {
+        "bytes": peak.bytes,
+        "device": peak.device,
+        "step": peak.step,
+        "phase": peak.phase,
+        "no_grad": peak.no_grad,
+        "guessed": peak.guessed,
+        "run_peak_bytes": peak.run_peak_bytes,
+        "failed_request_bytes": peak.failed_request_bytes,
+        "by_category": {str(category): size for category, size in peak.by_category.items()},
+        "by_module": [_module_document(share) for share in peak.by_module],
+        "by_folded_module": [{**_module_document(one), "count": one.count} for one in peak.by_folded_module],
+        "outside_modules_bytes": peak.outside_modules_bytes,
+        "by_line": [{**_site_document(share.site), "bytes": share.bytes} for share in peak.by_line],
+        "outside_lines_bytes": peak.outside_lines_bytes,
+        "blocks": [
+            {**vars(group), "site": group.site and _site_document(group.site)} for group in peak.blocks
+        ],
+        "compiled_bytes": peak.compiled_bytes,
+        "mapped_bytes": peak.by_content.get(Content.MAPPED, 0),
+        "unlisted_bytes": peak.unlisted_bytes,
+    }
+
+
+def _module_document(share: ModuleShare) -> dict[str, Any]:
+    return {"name": share.name, "bytes": share.bytes, "class": share.class_name, "model": share.model}
+
+
+def _site_document(site: Site) -> dict[str, Any]:
+    return {"file": site.file, "line": site.line, "function": site.function, "source": site.source}
+
+
+def pairs(before: Sequence[Anatomy], after: Sequence[Anatomy]) -> Iterator[tuple[Anatomy, Anatomy]]:
+    """The leading peaks of two runs, by kind of device."""
+    for old in before:
+        kind = old.device.partition(":")[0]
+        yield from ((old, new) for new in after if new.device.partition(":")[0] == kind)
+
+
+def category_changes(old: Anatomy, new: Anatomy) -> list[Change]:
+    sizes = (
+        (category, old.by_category.get(category, 0), new.by_category.get(category, 0))
+        for category in Category
+    )
+    return [Change(new.device, category.label, one, other) for category, one, other in sizes if one or other]
+
+
+def module_changes(old: Anatomy, new: Anatomy) -> list[Change]:
+    """Largest change first."""
+    if old.guessed or new.guessed:
+        return []
+    sides: list[dict[str, int]] = [{}, {}]
+    for side, peak in zip(sides, (old, new), strict=True):
+        for share in peak.by_folded_module:
+            name = spoken(share.model, share.name)
+            side[name] = side.get(name, 0) + share.bytes
+    sizes = [(name, sides[0].get(name, 0), sides[1].get(name, 0)) for name in sides[0] | sides[1]]
+    sizes.sort(key=lambda row: -abs(row[2] - row[1]))
+    return [Change(new.device, *row) for row in sizes if row[1] != row[2]]
