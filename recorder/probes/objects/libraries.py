@@ -13,7 +13,8 @@ from .roots import LIBRARY_COST, MAIN, Root, namespace
 _MOST = 24
 _CONTAINERS = ids(list, dict, set, deque, OrderedDict, defaultdict)
 # These grow because of imports and of what the recorder itself does.
-_SKIPPED = ("sys", "linecache", "re", "importlib", "typing", "recorder", "_memviewer_recorder", *MAIN)
+_OURS = ("recorder", "_memviewer_recorder", "memviewer")
+_SKIPPED = ("sys", "linecache", "re", "importlib", "typing", *_OURS, *MAIN)
 
 Name = tuple[str, ...]
 """A module, and the attributes that lead from it to an object."""

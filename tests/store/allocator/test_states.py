@@ -165,6 +165,7 @@ def sampled(layouts, lost=()):
     tables, differences = MemoryTables(), Differences("cuda:0")
     for number, layout in enumerate(layouts):
         differences.add(sample := Sample(number, number, 0.0, "step"), layout)
+        sample.receipt.written = True
         if number not in lost:
             rows = sample.tables["allocator_samples"]
             tables.add("allocator_samples", [{"process": 0, "sample": number, **row} for row in rows])
