@@ -102,7 +102,13 @@ def assert_keys(document, pinned, required):
 
 def test_names_and_parameters():
     assert sorted(recorder.__all__) == ["Recorder", "export_snapshot"]
-    assert sorted(memviewer.__all__) == ["MemviewerError", "Recorder", "__version__", "export_snapshot", "load"]
+    assert sorted(memviewer.__all__) == [
+        "MemviewerError",
+        "Recorder",
+        "__version__",
+        "export_snapshot",
+        "load",
+    ]
     for function, parameters in CALLS.items():
         assert list(inspect.signature(function).parameters) == parameters.split(), function
     for kind in (recorder.Recorder, Recording):
