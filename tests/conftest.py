@@ -12,6 +12,7 @@ from tests.support.cli import SHARED  # noqa: E402
 
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["QT_QPA_PLATFORM"] = "offscreen"
+os.environ.pop("COLUMNS", None)  # Parallel workers inherit it from readline, and reports would wrap.
 
 # A shell starts a background job with Ctrl-C ignored, and the programs under test would inherit that.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:

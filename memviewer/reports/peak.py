@@ -38,7 +38,7 @@ _COLOURS = {
 
 def peak_cards(part: Part, prefix: str, short: bool) -> Iterator[tuple[str, str, tuple[Row, ...]]]:
     """The tag, headline and rows of each card."""
-    if not short and (reason := why_missing(part.run)):
+    if reason := why_missing(part.run):
         yield "PEAK", f"{prefix}It cannot be taken apart: {reason}.", ()
     for peak in leading(part.anatomies):
         rows = peak_rows(peak, (part.run.info() | part.run.info(peak.process)).get("cwd", ""))

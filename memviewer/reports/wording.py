@@ -63,18 +63,23 @@ def cards(report: Report) -> Iterator[Card]:
 
 def short_cards(report: Report, totals: bool = True) -> Iterator[Card]:
     """What fits on a screen: the verdict and the first findings, and the headlines of the rest."""
-    notes = report.with_severity(Severity.NOTE)
     urgent, room, cut = bool(report.with_severity(Severity.LEAK, Severity.WARNING)), _SCREEN_ROWS, False
-    found = [*_urgent_cards(report), *_anatomies(report, urgent)]
-    found += [_entry_card(report, entry) for entry in notes]
-    minor = [_entry_card(report, entry) for entry in notes if urgent or entry.finding.kind == Kind.CONTENTION]
-    for card in found:
+
+    def fitted(card: Card, minor: bool = False) -> Card:
+        nonlocal room, cut
         rows = len(card.rows) + len(card.table)
-        if rows and ((card in minor and card.tag == "NOTE") or (rows > room and room < _SCREEN_ROWS)):
+        if rows and (minor or (rows > room and room < _SCREEN_ROWS)):
             holder = dict(card.rows).get("held by", "").partition("   ")[0] * (card.tag != "NOTE")
-            card, cut = Card(card.tag, ", held by ".join(filter(None, (card.headline, holder)))), True
-        room -= len(card.rows) + len(card.table)
-        yield card
+            cut = True
+            return Card(card.tag, ", held by ".join(filter(None, (card.headline, holder))))
+        room -= rows
+        return card
+
+    yield from map(fitted, _urgent_cards(report))
+    yield from _anatomies(report, headlines_only=urgent)
+    for entry in report.with_severity(Severity.NOTE):
+        minor = not entry.ignored_by and (urgent or entry.finding.kind == Kind.CONTENTION)
+        yield fitted(_entry_card(report, entry)._replace(table=()), minor)
     for part in report.parts:
         yield from caveats(report, part)
         if totals:

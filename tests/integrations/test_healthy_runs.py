@@ -1,7 +1,5 @@
 """Ordinary runs of real training libraries raise no alarm."""
 
-from importlib.util import find_spec
-
 import pytest
 
 from tests.support.cli import record
@@ -53,25 +51,16 @@ LIGHTNING = """
     lightning.Trainer(max_epochs=6).fit(Classifier(), *loaders)
 """
 PROGRAMS = {
-    "PPO": (
-        "stable_baselines3",
-        RL.format(algorithm="PPO", task="CartPole-v1", options="n_steps=512, n_epochs=5", steps=3000),
-    ),
-    "DQN": ("stable_baselines3", RL.format(algorithm="DQN", task="CartPole-v1", options="", steps=3000)),
-    "SAC": (
-        "stable_baselines3",
-        RL.format(algorithm="SAC", task="Pendulum-v1", options="batch_size=64", steps=350),
-    ),
-    "Trainer": ("transformers", TRAINER),
-    "Lightning": ("lightning", LIGHTNING),
+    "PPO": RL.format(algorithm="PPO", task="CartPole-v1", options="n_steps=512, n_epochs=5", steps=3000),
+    "DQN": RL.format(algorithm="DQN", task="CartPole-v1", options="", steps=3000),
+    "SAC": RL.format(algorithm="SAC", task="Pendulum-v1", options="batch_size=64", steps=350),
+    "Trainer": TRAINER,
+    "Lightning": LIGHTNING,
 }
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_healthy_run_is_called_ok(tmp_path, name):
-    library, script = PROGRAMS[name]
-    if not find_spec(library):
-        pytest.skip(f"{library} is not installed")
-    recording = record(tmp_path, script)
+    recording = record(tmp_path, PROGRAMS[name])
     assert [f for f in recording.findings if f["severity"] != "note" and f["kind"] != "contention"] == []
     assert "\nOK  No leak found" in recording.done.stderr

@@ -22,7 +22,7 @@ FLAGS = {
     "run": "-o --output -m --live --python --trace-steps --native --dispatch-lines",
     "open": "--view --screenshot --remote-command",
     "attach": "-o --output --inject --no-window --duration",
-    "report": "--json --html --fail-on --max-peak --anonymize --remote-command",
+    "report": "--json -v --verbose --html --fail-on --max-peak --anonymize --remote-command",
     "compare": "--json --window --screenshot --remote-command",
     "export": "--format -o --output --table --anonymize --remote-command",
     "explain": "--json",
@@ -48,19 +48,20 @@ CALLS = {
 }
 FINDING = (
     "severity kind summary fix process device holder other_holders sites bytes bytes_per_step "
-    "bytes_per_second since_step estimated bytes_left steps_left"
+    "bytes_per_second since_step estimated bytes_left steps_left will_not_fit"
 )
 REPORT = {
     "": "schema verdict steps ended died_of_memory complete findings processes peaks devices ooms gaps "
-    "warnings anatomy",
+    "warnings anatomy pools",
+    "pools": "source pid rank pool device per shape rate resolution shares remainder",
     "anatomy": "source pid rank bytes device step phase no_grad guessed run_peak_bytes failed_request_bytes "
     "by_category by_module by_folded_module outside_modules_bytes by_line outside_lines_bytes blocks "
     "compiled_bytes mapped_bytes unlisted_bytes",
     "anatomy.by_category": "parameters gradients optimizer activations temporaries inputs other",
     "anatomy.by_line": "file line function source bytes",
     "anatomy.blocks": "bytes count category content shape item_bytes operation module site",
-    "findings": f"{FINDING} pid rank figures ignored_by source",
-    "findings.sites": "file line function role source",
+    "findings": f"{FINDING} pid rank figures ignored_by source seconds_left",
+    "findings.sites": "file line function role source guessed",
     "findings.figures": "label bytes",
     "processes": "source pid role rank name steps step_source ended",
     "peaks": "source device measure bytes exact",
@@ -149,7 +150,8 @@ def test_keys_of_an_explanation():
 
 
 def test_the_manual_names_every_flag_and_key():
-    documented = set(re.findall(r"[-\w]+", (cli.ROOT / "docs" / "commands.md").read_text(encoding="utf-8")))
+    pages = [(cli.ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("commands.md", "peak.md")]
+    documented = set(re.findall(r"[-\w]+", " ".join(pages)))
     assert (
         not set(" ".join([*FLAGS, *FLAGS.values(), *REPORT.values(), *COMPARISON.values()]).split())
         - documented

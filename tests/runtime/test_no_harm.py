@@ -6,6 +6,7 @@ import pytest
 
 from memviewer.store import open_run
 from tests.support.cli import python, record
+from tests.support.forked import malloc_rates
 from tests.support.versions import TORCH_2_1, not_on_torch_2_1
 
 
@@ -192,6 +193,17 @@ def test_compiled_code_stays_compiled_once_and_the_programs_profiler_sees_only_i
     assert 20 <= recording.report["steps"] <= 22
 
 
+PLAIN_CHAIN = """
+    import torch
+
+    weight, total = torch.ones(1, requires_grad=True), 0
+    optimizer = torch.optim.SGD([weight])
+    for step in range(4000):
+        total = total + weight * 2
+        optimizer.step()
+"""
+
+
 @pytest.mark.parametrize("stack", [pytest.param(0, marks=pytest.mark.slow), 512 << 10])
 def test_a_chain_of_200000_steps_is_freed_without_a_crash(tmp_path, stack):
     recording = record(
@@ -224,7 +236,8 @@ def test_a_chain_of_200000_steps_is_freed_without_a_crash(tmp_path, stack):
     )
     assert recording.done.stdout == "freed\n"
     assert recording.leaks[0]["holder"] == "train() local total"
-    assert 900 < recording.leaks[0]["bytes_per_step"] < 1600
+    (rate,) = malloc_rates(tmp_path, {"plain": PLAIN_CHAIN}).values()
+    assert recording.leaks[0]["bytes_per_step"] == pytest.approx(rate, rel=0.25)
 
 
 def test_samples_from_another_thread_survive_gradients_being_freed(tmp_path):

@@ -20,7 +20,7 @@ SRUN = {"SLURM_PROCID": 3, "SLURM_STEP_NUM_TASKS": 4}
     ],
 )
 def test_a_scheduler_gives_the_rank_of_a_task_that_launches_none(env, imports, rank):
-    program = f"{imports}\nfrom recorder import identity\nprint(identity.rank())"
+    program = f"{imports}\nfrom recorder.system import identity\nprint(identity.rank())"
     assert python("-c", program, env=env).stdout.strip() == str(rank)
 
 
