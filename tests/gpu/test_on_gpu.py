@@ -149,7 +149,7 @@ def test_a_what_if_predicts_a_real_second_run(tmp_path, setting):
 def test_growth_outside_the_allocator_is_found(tmp_path):
     loop = """
     driver = ctypes.CDLL("libcuda.so.1")
-    for _ in range(100):
+    for _ in range(70):
         step()
         assert driver.cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(16 * MIB)) == 0
         time.sleep(0.3)

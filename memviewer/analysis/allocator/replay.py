@@ -12,7 +12,7 @@ from memviewer.analysis.allocator.facts import device_facts, device_rows
 from memviewer.analysis.allocator.model import AllocatorModel, OutOfMemory, Pool
 from memviewer.common.units import format_bytes
 from memviewer.store.allocator import Allocator, Trace
-from memviewer.store.allocator.fold import RESERVED_SIGN
+from memviewer.store.allocator.fold import RESERVED_SIGN, Ints, Mask
 from memviewer.store.allocator.state import FREE, tile
 from memviewer.store.core.tables import Rows
 from recorder.format.allocator import Action
@@ -131,10 +131,12 @@ class _Replay:
             self.model.occupy(homes[row], first, address, size)
             free_start[row], self._placed[address] = address + size, address
 
-    def feed(self, events: Rows) -> None:
+    def feed(self, events: Rows, forced: Mask) -> None:
+        """`forced` marks the releases that a full device caused. Under other settings they may not happen."""
         model, placed, previous = self.model, self._placed, 0
         expected: list[tuple[int, int]] = []
         columns = ["action", "address", "size", "requested", "stream", "pool"]
+        events = events if self._faithful else events[~forced]
         for action, address, size, requested, stream, pool in events[columns].tolist():
             if action == Action.ALLOC:
                 model.next_address = expected[0][0] if expected and self._faithful else None
@@ -197,6 +199,24 @@ def _stretch(trace: Trace, failures: list[int]) -> range:
     return range(start, min(window.stop, start + MOST_EVENTS))
 
 
+def _forced_releases(events: Rows, reserved: Ints) -> tuple[Mask, int | None]:
+    """The releases that the allocator made to serve a request, and the most that the device can have given.
+
+    They have the stack of the growth that follows them, which those of `empty_cache` do not.
+    """
+    released = np.isin(events["action"], _RELEASE)
+    forced, limits = np.zeros(len(events), bool), []
+    edges = np.flatnonzero(np.diff(released, prepend=False, append=False)).reshape(-1, 2)
+    for first, after in edges[edges[:, 1] < len(events)].tolist():
+        growth = events[after]
+        if growth["action"] in _GROWTH and (events["stack"][first:after] == growth["stack"]).all():
+            limit = int(reserved[first] + events["size"][first] + growth["size"]) - 1
+            if growth["stack"] and limit >= reserved.max():
+                forced[first:after] = True
+                limits.append(limit)
+    return forced, min(limits, default=None)
+
+
 def what_if(allocator: Allocator) -> WhatIf | None:
     """None where there is no CUDA allocation to replay."""
     run, trace = allocator.run, allocator.trace
@@ -219,11 +239,15 @@ def what_if(allocator: Allocator) -> WhatIf | None:
     if failure is not None and failure["free_bytes"] >= 0:
         limit = allocator.at_event(int(failure["event"])).reserved_bytes + int(failure["free_bytes"])
         limit = min(limit, int(failure["limit_bytes"])) if failure["limit_bytes"] > 0 else limit
+    before = int(content["size"][content["action"] == Action.SEGMENT].sum())
+    levels = before + np.cumsum(RESERVED_SIGN[events["action"]] * events["size"])
+    forced, full_at = _forced_releases(events, levels)
 
     def replay(settings: Settings, oldest_first: bool, faithful: bool) -> _Replay:
-        result = _Replay(AllocatorModel(settings, None if faithful else limit, oldest_first), faithful)
+        model = AllocatorModel(settings, None if faithful else limit or full_at, oldest_first)
+        result = _Replay(model, faithful)
         result.start(content)
-        result.feed(events)
+        result.feed(events, forced)
         return result
 
     # A snapshot does not say which version of torch made it, so let the trace choose the order of ties.
@@ -233,8 +257,7 @@ def what_if(allocator: Allocator) -> WhatIf | None:
         if other.addresses_matched > check.addresses_matched:
             check, oldest_first = other, True
 
-    before = int(content["size"][content["action"] == Action.SEGMENT].sum())
-    peak = before + int(np.cumsum(RESERVED_SIGN[events["action"]] * events["size"]).max(initial=0))
+    peak = int(levels.max(initial=before))
     reserved = run.series(
         "device_steps", "peak_reserved_bytes", allocator.process, allocator.device, points=1000
     )

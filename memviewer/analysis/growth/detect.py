@@ -79,6 +79,7 @@ def detect(x: Floats, y: Floats, grain: float = 16.0, origin: float = np.inf) ->
     """
     if len(x) <= _FEWEST_RISES:
         return Trend(Shape.FLAT, np.inf)
+    x, y = _with_gaps_bridged(x, y)
     span = x[-1] - min(x[0], origin)
     warm = x[-1] - _WINDOWS[0] * span
     y = _without_drop(y, int(np.searchsorted(x, warm)))
@@ -86,7 +87,7 @@ def detect(x: Floats, y: Floats, grain: float = 16.0, origin: float = np.inf) ->
     above = y - floor
     released = above > max(grain, _TOOTH * np.ptp(y))
     count = _confirmed_length(x, released)
-    level = np.append(0.0, np.cumsum(_without_jumps(np.diff(floor[:count]))))
+    level = np.append(0.0, np.cumsum(_without_jumps(np.diff(floor[:count]), np.diff(x[:count]))))
     slowed = False
     for part in _WINDOWS:
         first = max(int(np.searchsorted(x, x[-1] - part * span, "right")) - 1, 0)
@@ -111,6 +112,18 @@ def detect(x: Floats, y: Floats, grain: float = 16.0, origin: float = np.inf) ->
     return Trend(Shape.WARM_UP if early else Shape.LEVELLED, resolution, 0.0, began, began, ended)
 
 
+def _with_gaps_bridged(x: Floats, y: Floats) -> tuple[Floats, Floats]:
+    """Add points to a gap that is most of the series so far, if the pace before it went on across it."""
+    slopes, places = np.diff(y) / np.diff(x), [x]
+    for gap in np.flatnonzero(np.diff(x) > x[:-1] - x[0]).tolist():
+        before = slopes[max(gap - _FEWEST_RISES, 0) : gap]
+        paces = np.append(before, slopes[gap])
+        if len(before) == _FEWEST_RISES and paces.min() > _SLOWED * paces.max() > 0:
+            places.append(np.linspace(x[gap], x[gap + 1], _MANY_RISES)[1:-1])
+    filled = np.sort(np.concatenate(places))
+    return filled, np.interp(filled, x, y)
+
+
 def _confirmed_length(x: Floats, released: npt.NDArray[np.bool_]) -> int:
     """The last tooth of a sawtooth looks like growth, so it is left out until its release is overdue."""
     lows = np.flatnonzero(~released)
@@ -131,8 +144,13 @@ def _without_drop(y: Floats, first: int) -> Floats:
     return y
 
 
-def _without_jumps(gains: Floats) -> Floats:
-    usual = np.sort(gains)[-_FEWEST_RISES] if len(gains) >= _FEWEST_RISES else 0.0
+def _without_jumps(gains: Floats, spacing: Floats) -> Floats:
+    if len(gains) < _FEWEST_RISES:
+        return np.zeros(len(gains))
+    third = np.argsort(gains)[-_FEWEST_RISES]
+    usual = gains[third] * np.maximum(
+        spacing / spacing[third], 1
+    )  # Steady growth gains more in a longer gap.
     return np.where(gains > _JUMP * usual, usual, gains)
 
 

@@ -127,3 +127,11 @@ def test_growth_that_goes_unseen_is_slower_than_the_resolution():
     for rate in 10 ** random.uniform(0, 4, 300):
         trend = detect(x, rate * x + noise(random, x, 1e5))
         assert trend.grows or rate <= trend.resolution
+
+
+@pytest.mark.parametrize("last", [(57, 120), (300,), (40, 5000), (1000, 100_000)])
+def test_steady_growth_is_found_when_the_last_samples_are_far_apart(last):
+    """As on a busy machine, where samples have used up their time."""
+    x = np.array([4, 5, 6, 7, 8, 10, 12, 14, 17, 20, 26, *last], float)
+    trend = detect(x, 1000 * x)
+    assert trend.grows and trend.rate == pytest.approx(1000)
