@@ -148,7 +148,7 @@ class Session(Capture):
         self._source = source
 
     def _before_backward(self, losses: Any) -> None:
-        if self._schedule.due_before_backward(self.step, time.time()):
+        if unnoticed(self._schedule.due_before_backward, self.step, time.time()):
             self.sample("backward", losses=losses if issubclass(type(losses), tuple | list) else (losses,))
 
     def _run_timer(self) -> None:

@@ -55,8 +55,8 @@ class Annotator:
                 continue
             # Where a container is only assigned, it is made, and nothing is added to it.
             statements = [s for s in reading.statements if s.effect is Effect.ADDS or not holder.container]
-            if not statements:
-                statements = _from_outside(holder, (outer for _, outer in readings if outer))
+            if not any(statement.frame.file in files for statement in statements):
+                statements = _from_outside(holder, (outer for _, outer in readings if outer)) or statements
             if not statements and (field := _largest_field(holder)):
                 statements = self._assignments(field, files)
             lines[holder] = _best_lines(statements)
