@@ -16,7 +16,7 @@ from recorder.launch import control
 from tests.support.cli import MEMVIEWER, memviewer, refusal, wait_until
 from tests.support.targets import attached, running
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = [pytest.mark.full, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
 IDLE = "ready()\nwhile wanted(): time.sleep(0.01)\n"
 RECORDED = (*MEMVIEWER, "run", "-o", "job.h5")

@@ -13,7 +13,10 @@ from memviewer.store.control import can_sample, is_waiting
 from tests.support.cli import memviewer, python, refusal, report, wait_until
 from tests.support.targets import STRESS, attach_repeatedly, attached, running
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gdb"), reason="needs gdb")
+pytestmark = [
+    pytest.mark.full,
+    pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gdb"), reason="needs gdb"),
+]
 
 LEAKING = """
     import importlib.util, torch

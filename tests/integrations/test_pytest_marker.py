@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.cli import python, write_script
 
+pytestmark = pytest.mark.full
+
 TESTS = """
     import pytest
     import recorder

@@ -19,7 +19,7 @@ SCRIPT = """
 
     callbacks = [Watcher()] if "leak" in sys.argv else []
     if "callback" in sys.argv:
-        from recorder.integrations.transformers import RecorderCallback
+        from memviewer.integrations.transformers import RecorderCallback
         callbacks.append(RecorderCallback("fit.h5"))
     model = GPT2LMHeadModel(GPT2Config(vocab_size=512, n_positions=16, n_embd=32, n_layer=1, n_head=2))
     data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(512, (320, 16))]

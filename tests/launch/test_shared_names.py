@@ -13,6 +13,8 @@ from recorder.system.files import rename_if_free
 from tests.support.cli import memviewer, python, wait_until, write_script
 from tests.support.journals import Loop, checked_steps, signal_writer
 
+pytestmark = pytest.mark.full
+
 # The program goes on once the writer has made its file, wherever that is.
 STARTED = """
 import glob, os, time

@@ -11,6 +11,8 @@ from memviewer.store.allocator import allocators
 from recorder.format.allocator import STATE_INTERVAL, Action
 from tests.support.cli import record
 
+pytestmark = pytest.mark.full
+
 needs_hook = pytest.mark.skipif(not find_spec("recorder.native._hook"), reason="the hook is not built")
 HOOK, NO_HOOK = {"MEMVIEWER_NO_HOOK": None}, {"MEMVIEWER_NO_HOOK": 1}
 

@@ -9,6 +9,8 @@ from memviewer.store import open_run
 from recorder.format.traced import EventKind, Mode
 from tests.support.cli import python, record
 
+pytestmark = pytest.mark.full
+
 UNNOTICED = """
     import hashlib
     import torch
@@ -84,7 +86,6 @@ def test_a_trace_has_the_calls_of_modules_their_inputs_autocast_and_the_optimize
         assert optimizer["parameters"] == 12 + 4
 
 
-@pytest.mark.full
 def test_a_leak_that_makes_a_new_peak_at_every_step_is_traced_for_few_of_them(tmp_path):
     recording = record(
         tmp_path,
@@ -107,7 +108,6 @@ def test_a_leak_that_makes_a_new_peak_at_every_step_is_traced_for_few_of_them(tm
         assert peak.by_line[0].site.line == recording.line("kept.append")
 
 
-@pytest.mark.full
 def test_a_step_of_100000_allocations_is_traced_whole(tmp_path):
     recording = record(
         tmp_path,
@@ -134,7 +134,6 @@ def test_a_step_of_100000_allocations_is_traced_whole(tmp_path):
         assert (peak.blocks[0].count, peak.blocks[0].operation) == (17_000, "tanh")
 
 
-@pytest.mark.full
 def test_a_process_that_is_killed_in_its_first_step_leaves_its_peak(tmp_path):
     recording = record(
         tmp_path,
@@ -160,7 +159,6 @@ def test_a_process_that_is_killed_in_its_first_step_leaves_its_peak(tmp_path):
     assert (peak["blocks"][0]["bytes"], peak["by_category"]["parameters"]) == (16 << 20, 4 * 65 * 64)
 
 
-@pytest.mark.full
 def test_a_forked_trainer_is_traced_its_loaders_workers_are_not_and_shared_batches_are_inputs(tmp_path):
     recording = record(
         tmp_path,

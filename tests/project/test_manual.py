@@ -41,6 +41,7 @@ def run_as_written(line, folder):
     return memviewer(*words, cwd=folder, code=int("exits with 1" in line))
 
 
+@pytest.mark.full
 def test_the_readme_leads_from_a_leak_to_a_confirmed_fix(tmp_path):
     write_script(tmp_path, LEAKY)
     for line in commands("README.md"):
@@ -50,6 +51,7 @@ def test_the_readme_leads_from_a_leak_to_a_confirmed_fix(tmp_path):
     assert "FIXED" in done.stdout
 
 
+@pytest.mark.full
 def test_the_examples_of_the_commands_run(tmp_path):
     write_script(tmp_path, LEAKY)
     for line in commands("docs/commands.md"):

@@ -11,6 +11,8 @@ import pytest
 from tests.support.cli import execute, memviewer, python, report, write_script
 from tests.support.targets import attached, running
 
+pytestmark = pytest.mark.full
+
 INSTALLED = Path(sysconfig.get_path("scripts"), "memviewer")
 PROGRAM = """
     import json, os, sys

@@ -13,6 +13,8 @@ from memviewer.store.core.run import Run
 from recorder.format import TABLES, Frame
 from tests.reports.conftest import SECRET_VALUE
 
+pytestmark = pytest.mark.full
+
 PRIVATE = ("alice", "secret project", "patient-list-7", "confidential", "img src")
 
 

@@ -9,6 +9,8 @@ from tests.support.cli import python, record
 from tests.support.forked import malloc_rates
 from tests.support.versions import TORCH_2_1, not_on_torch_2_1
 
+pytestmark = pytest.mark.full
+
 
 def same_as_plain(folder, text, code=0):
     recording = record(folder, text, code=code)

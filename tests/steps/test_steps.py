@@ -6,6 +6,8 @@ from memviewer.store import open_run
 from tests.support.cli import python, write_script
 from tests.support.versions import not_on_torch_2_1
 
+pytestmark = pytest.mark.full
+
 LOOPS = """
     import multiprocessing, os, sys
     import torch

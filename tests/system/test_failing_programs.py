@@ -7,6 +7,8 @@ import pytest
 from recorder.system.endings import ending
 from tests.support.cli import memviewer, record, report
 
+pytestmark = pytest.mark.full
+
 CUBLAS = "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"
 
 

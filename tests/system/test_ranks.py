@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.cli import python, record
 
+pytestmark = pytest.mark.full
+
 SRUN = {"SLURM_PROCID": 3, "SLURM_STEP_NUM_TASKS": 4}
 
 

@@ -13,6 +13,8 @@ from recorder.launch import writer_process
 from tests.support.cli import ROOT, execute, wait_until
 from tests.support.journals import Loop, checked_steps, signal_writer, writers_of
 
+pytestmark = pytest.mark.full
+
 
 def spool_bytes(output):
     return sum(path.stat().st_size for path in output.with_name("run.h5.journal").glob("[0-9]*"))

@@ -10,6 +10,8 @@ from recorder.journal import spool
 from tests.support.cli import execute, memviewer, refusal, report, wait_until
 from tests.support.journals import MOMENTS, VICTIMS, Loop, checked_steps, kill_at_random, signal_writer
 
+pytestmark = pytest.mark.full
+
 
 @pytest.mark.parametrize(("moment", "victim"), list(itertools.product(MOMENTS, VICTIMS)))
 def test_a_kill_loses_no_step(tmp_path, moment, victim):

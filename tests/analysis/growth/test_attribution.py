@@ -12,6 +12,8 @@ from memviewer.store import open_run
 from tests.support.cli import record
 from tests.support.forked import record_all
 
+pytestmark = pytest.mark.full
+
 LOOP = """\
 import collections, ctypes, itertools, os, sys, types
 import numpy as np
@@ -193,7 +195,6 @@ SECOND_BACKWARD = """
 """
 
 
-@pytest.mark.full
 @pytest.mark.parametrize(
     ("body", "fix"),
     [
@@ -209,7 +210,6 @@ def test_a_second_backward_through_a_graph_names_what_kept_it(tmp_path, body, fi
     assert "record 60" not in recording.done.stderr
 
 
-@pytest.mark.full
 def test_a_helper_process_with_no_steps_is_judged_by_those_of_the_loop(tmp_path):
     script = """
         import multiprocessing, time

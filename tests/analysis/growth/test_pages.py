@@ -7,6 +7,8 @@ import pytest
 from tests.support.cli import ROOT
 from tests.support.forked import diagnose_all
 
+pytestmark = pytest.mark.full
+
 PAGES = {page.stem: page.read_text() for page in (ROOT / "docs" / "leaks").glob("[a-z]*.md")}
 
 

@@ -9,6 +9,8 @@ from memviewer.store import open_run
 from tests.support.cli import record
 from tests.support.forked import diagnose_all
 
+pytestmark = pytest.mark.full
+
 SCRIPTS = Path(__file__).with_name("scripts")
 GRAPH, TENSORS = "retained-graph", "tensor-accumulation"
 
