@@ -54,9 +54,11 @@ test-gpu:
 sanitize: $(VENV)/with-test bytecode
 	python -m pytest -m sanitize tests/native
 
-bench: $(VENV)/with-full qt bytecode
-	@failed=0; for script in tests/benchmarks/bench_*.py; do \
-		echo "== $$script"; python $$script || failed=1; done; exit $$failed
+bench: $(VENV)/with-full cuda-venv qt bytecode
+	@failed=0; for script in $(filter-out %cuda_step.py,$(wildcard tests/benchmarks/bench_*.py)); do \
+		echo "== $$script"; python $$script || failed=1; done; \
+	for script in tests/benchmarks/bench_cuda_step.py tests/benchmarks/bench_fit.py; do \
+		echo "== $$script on CUDA"; $(CUDA_VENV)/bin/python $$script || failed=1; done; exit $$failed
 
 screenshots: $(VENV)/with-test cuda-venv qt
 	python assets/screenshots.py $(CUDA_VENV)/bin/python

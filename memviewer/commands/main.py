@@ -20,6 +20,7 @@ COMMANDS = {
     "open": "show recordings or PyTorch snapshots in the window",
     "attach": "watch a process that is already running",
     "report": "print the findings",
+    "fit": "predict the peak under another batch size, checkpointing, bf16 or optimizer",
     "compare": "show what changed between two runs",
     "export": "write a run in another format",
     "explain": "explain an out-of-memory message",
@@ -57,14 +58,16 @@ def build_parser(chosen: str | None) -> argparse.ArgumentParser:
 def _with_sizes_joined(words: list[str]) -> list[str]:
     """`--max-peak 8 GB`, typed without quotes, arrives as three words."""
     for at in range(len(words) - 2):
-        if words[at] == "--max-peak" and re.fullmatch(r"[kmgt]i?b?|b", words[at + 2], re.IGNORECASE):
+        if words[at] in ("--max-peak", "--memory") and re.fullmatch(
+            r"[kmgt]i?b?|b", words[at + 2], re.IGNORECASE
+        ):
             return [*words[: at + 1], " ".join(words[at + 1 : at + 3]), *words[at + 3 :]]
     return words
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    if words[:1] == ["report"]:
+    if words[:1] in (["report"], ["fit"]):
         words = _with_sizes_joined(words)
     args = build_parser(words[0] if words else None).parse_args(words or ["--help"])
     try:

@@ -11,9 +11,9 @@ from memviewer.analysis.differences import Change
 from memviewer.analysis.peak import Anatomy, leading
 from memviewer.common.units import format_bytes, format_change
 from memviewer.reports import peak, wording
+from memviewer.reports.card import Card
 from memviewer.reports.content import Entry, Report
 from memviewer.reports.document import finding_document
-from memviewer.reports.wording import Card
 
 _VERDICTS = {
     "fixed": "FIXED",

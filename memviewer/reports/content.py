@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from memviewer.analysis import allocator, overview, peak
+from memviewer.analysis.allocator.causes import TOO_LARGE_A_STEP
 from memviewer.analysis.common.finding import SEVERITIES, Finding, Kind, Severity
 from memviewer.analysis.common.process_groups import leads
 from memviewer.analysis.diagnosis import examine
+from memviewer.analysis.fit import Changes, NotPredictable, Predictor
+from memviewer.reports.fit import Answer
 from memviewer.reports.ignores import Ignores
 from memviewer.store.allocator import allocator_of
 from memviewer.store.core.run import Process, Run
@@ -43,6 +47,21 @@ class Part:
         loop = max(overview.loops(run), key=lambda process: process.steps, default=None)
         self.step_source = loop.step_source if loop else None
         self.seconds = overview.seconds(run)
+
+    @cached_property
+    def fit(self) -> Answer | None:
+        """What would make the step smaller. None where that is unknown, or is not the run's trouble."""
+        failures = allocator.ooms(self.run, self.findings) if self.died_of_memory else []
+        fatal = [one for one in failures if not one.survived][-1:]
+        leaks = any(finding.severity == Severity.LEAK for finding in self.findings)
+        if not (fatal and fatal[0].cause in TOO_LARGE_A_STEP) and (leaks or self.died_of_memory):
+            return None
+        try:
+            place = (fatal[0].process, fatal[0].device) if fatal else None
+            answer = Answer(Predictor(self.run, place=place), Changes())
+        except NotPredictable:
+            return None
+        return answer if answer.is_short == bool(fatal) else None
 
     def what_ifs(self) -> dict[tuple[int, str], allocator.WhatIf]:
         """By process and device. A replay takes seconds, so with no device in trouble one is enough."""

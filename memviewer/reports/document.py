@@ -10,6 +10,7 @@ from typing import Any
 from memviewer.analysis import allocator
 from memviewer.analysis.growth.attribute import Account
 from memviewer.reports.content import Entry, Part, Report, worst_ending
+from memviewer.reports.fit import fit_document
 from memviewer.reports.peak import anatomy_document
 
 SCHEMA = 1
@@ -58,6 +59,11 @@ def report_document(report: Report) -> dict[str, Any]:
         "anatomy": [
             {**anatomy_document(one), **_owner(part, one.process)}
             for part, one in sorted(anatomies, key=lambda pair: -pair[1].bytes)
+        ],
+        "fit": [
+            {**fit_document(part.fit), **_owner(part, part.fit.recorded.process)}
+            for part in parts
+            if part.fit
         ],
         "devices": [device for part in parts for device in _devices(part)],
         "ooms": [_oom(part, oom) for part in parts for oom in allocator.ooms(part.run, part.findings)],

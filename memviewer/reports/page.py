@@ -15,6 +15,7 @@ from memviewer.analysis.peak import leading
 from memviewer.common.units import format_bytes
 from memviewer.common.version import __version__
 from memviewer.reports import peak, wording
+from memviewer.reports.card import Card
 from memviewer.reports.content import Part, Report
 from memviewer.reports.svg import Chart, Line, figures, literal, palette_style, share_bar
 from memviewer.store.allocator import allocators
@@ -58,12 +59,12 @@ def html_fragment(report: Report) -> str:
         facts = part.run.info(min(part.processes, default=-1)) | part.run.info()
         facts.pop("spool", None)
         if facts:
-            body.append(_card(wording.Card("", f"About {part.run.name}", tuple(sorted(facts.items())))))
+            body.append(_card(Card("", f"About {part.run.name}", tuple(sorted(facts.items())))))
     body.append(f"<footer>memviewer {__version__}</footer>")
     return f'<style>{style}</style><div class="memviewer">\n' + "\n".join(body) + "\n</div>"
 
 
-def _card(card: wording.Card) -> str:
+def _card(card: Card) -> str:
     tag = f"<b>{card.tag}</b> " if card.tag else ""
     rows = "".join(
         f'<dt>{literal(label)}</dt><dd class="{"prose" if label in ("what", "fix") else "code"}">'

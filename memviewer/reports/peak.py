@@ -14,6 +14,8 @@ from memviewer.analysis.peak.anatomy import Content
 from memviewer.analysis.peak.modules import spoken
 from memviewer.analysis.peak.notes import loss_bytes
 from memviewer.common.units import format_bytes
+from memviewer.reports import fit
+from memviewer.reports.card import Card
 from memviewer.reports.content import Part
 
 Row = tuple[str, str]
@@ -36,15 +38,18 @@ _COLOURS = {
 }
 
 
-def peak_cards(part: Part, prefix: str, short: bool) -> Iterator[tuple[str, str, tuple[Row, ...]]]:
-    """The tag, headline and rows of each card."""
+def peak_cards(part: Part, prefix: str, short: bool) -> Iterator[Card]:
+    """With `short`, only their headlines."""
     if reason := why_missing(part.run):
-        yield "PEAK", f"{prefix}It cannot be taken apart: {reason}.", ()
+        yield Card("PEAK", f"{prefix}It cannot be taken apart: {reason}.")
     for peak in leading(part.anatomies):
         rows = peak_rows(peak, (part.run.info() | part.run.info(peak.process)).get("cwd", ""))
         if len({one.process for one in part.anatomies}) > 1:
             rows.insert(0, ("in", process_label(part.processes[peak.process])))
-        yield "PEAK", prefix + headline(peak), () if short else tuple(rows)
+        answer = None if short else part.fit
+        if answer and not answer.is_short and answer.recorded.place == (peak.process, peak.device):
+            rows += fit.peak_rows(answer)
+        yield Card("PEAK", prefix + headline(peak), () if short else tuple(rows))
 
 
 def headline(peak: Anatomy) -> str:

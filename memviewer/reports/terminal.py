@@ -14,14 +14,15 @@ from rich.text import Text
 from memviewer.common.errors import MemviewerError
 from memviewer.common.plain_text import printable
 from memviewer.reports import wording
+from memviewer.reports.card import Card
 from memviewer.reports.content import Report
 from memviewer.reports.ignores import find_ignores
 from memviewer.store.core.run import Run
 
 _TAG_STYLES = {
-    "bold red": ("LEAK", "NEW", "NEW LEAK", "REMAINS", "STILL LEAKS"),
-    "bold yellow": ("WARNING", "UNKNOWN", "GROWING", "GAP"),
-    "bold green": ("OK", "GONE", "FIXED"),
+    "bold red": ("LEAK", "NEW", "NEW LEAK", "REMAINS", "STILL LEAKS", "TOO BIG"),
+    "bold yellow": ("WARNING", "UNKNOWN", "GROWING", "GAP", "MAY FIT"),
+    "bold green": ("OK", "GONE", "FIXED", "FITS"),
 }
 _ROW_STYLES = {"held by": "bold", "fix": "green"}
 _WIDEST = 120
@@ -44,7 +45,7 @@ def write_report(report: Report, stream: TextIO, brief: bool = False, verbose: b
     write_cards(map(wording.heading, report.parts), cards, stream)
 
 
-def write_cards(headings: Iterable[str], cards: Iterable[wording.Card], stream: TextIO) -> None:
+def write_cards(headings: Iterable[str], cards: Iterable[Card], stream: TextIO) -> None:
     page = _Page(stream)
     # Written by us, because rich would exit with a gate's code when the pipe is closed.
     with page.console.capture() as capture:
@@ -52,7 +53,7 @@ def write_cards(headings: Iterable[str], cards: Iterable[wording.Card], stream: 
     stream.write(capture.get())
 
 
-def _lay_out(page: _Page, headings: Iterable[str], cards: Iterable[wording.Card]) -> None:
+def _lay_out(page: _Page, headings: Iterable[str], cards: Iterable[Card]) -> None:
     for heading in headings:
         page.hang(Text(), heading, "dim")
     compact = False

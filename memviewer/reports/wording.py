@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from memviewer.analysis.allocator import DeviceTotals
 from memviewer.analysis.common.finding import Finding, Kind, Severity, Site
@@ -13,7 +12,8 @@ from memviewer.analysis.growth.pools import HELD
 from memviewer.analysis.growth.thresholds import POOL_RATE
 from memviewer.analysis.overview import memory_ending
 from memviewer.common.units import counted, format_bytes, format_seconds
-from memviewer.reports import peak
+from memviewer.reports import fit, peak
+from memviewer.reports.card import Card
 from memviewer.reports.content import Entry, Part, Report
 from memviewer.store.control import was_left_running
 from recorder.format.timeline import Ending
@@ -37,16 +37,6 @@ _ENDINGS = {
     Ending.RUNNING: "still running",
     Ending.UNKNOWN: "how it ended is unknown",
 }
-
-
-class Card(NamedTuple):
-    tag: str
-    """`LEAK`, `NOTE`, ...; empty for a plain section."""
-    headline: str
-    rows: tuple[tuple[str, str], ...] = ()
-    """Labels and their texts."""
-    table: tuple[tuple[str, ...], ...] = ()
-    """Rows of a name and its figures."""
 
 
 def cards(report: Report) -> Iterator[Card]:
@@ -75,7 +65,7 @@ def short_cards(report: Report, totals: bool = True) -> Iterator[Card]:
         room -= rows
         return card
 
-    yield from map(fitted, _urgent_cards(report))
+    yield from (card if card.tag == "FIT" else fitted(card) for card in _urgent_cards(report))
     yield from _anatomies(report, headlines_only=urgent)
     for entry in report.with_severity(Severity.NOTE):
         minor = not entry.ignored_by and (urgent or entry.finding.kind == Kind.CONTENTION)
@@ -84,9 +74,8 @@ def short_cards(report: Report, totals: bool = True) -> Iterator[Card]:
         yield from caveats(report, part)
         if totals:
             yield from _peaks(report, part)
-            if part.run.kind == "snapshot" or any(
-                f.kind in (Kind.OOM, Kind.FRAGMENTATION) for f in part.findings
-            ):
+            in_trouble = any(f.kind in (Kind.OOM, Kind.FRAGMENTATION) for f in part.findings)
+            if part.run.kind == "snapshot" or (in_trouble and not (part.died_of_memory and part.fit)):
                 yield from _devices(report, part)
     if cut:
         yield Card("", "`memviewer report --verbose` has these in full.")
@@ -102,15 +91,21 @@ def _urgent_cards(report: Report) -> Iterator[Card]:
         report.with_severity(Severity.LEAK, Severity.WARNING), key=lambda entry: not is_fatal(entry)
     )
     verdicts = [entry for entry in urgent if is_fatal(entry) or entry.finding.severity == Severity.LEAK]
-    yield from (_entry_card(report, entry) for entry in verdicts)
+    for entry in verdicts:
+        yield _entry_card(report, entry)
+        if (
+            entry is next(one for one in verdicts if one.part is entry.part)
+            and is_fatal(entry)
+            and entry.part.fit
+        ):
+            yield fit.post_mortem_card(entry.part.fit, _prefix(report, entry.part))
     yield from _verdicts(report, urgent)
     yield from (_entry_card(report, entry) for entry in urgent[len(verdicts) :])
 
 
 def _anatomies(report: Report, headlines_only: bool) -> Iterator[Card]:
     for part in report.parts:
-        short = headlines_only and not part.died_of_memory
-        yield from (Card(*card) for card in peak.peak_cards(part, _prefix(report, part), short))
+        yield from peak.peak_cards(part, _prefix(report, part), headlines_only and not part.died_of_memory)
 
 
 def heading(part: Part) -> str:

@@ -117,5 +117,6 @@ TABLES = (
         ("options", "text", "Those that decide its memory, as `foreach=None fused=True momentum=0.9`."),
         ("parameters", "i4", "Tensors in the group."),
         ("parameter_bytes", "i8", "Their size."),
+        ("trained_bytes", "i8", "The size of those that require a gradient."),
     ),
 )

@@ -150,6 +150,7 @@ class Inventory:
                 "options": " ".join(f"{name}={value}" for name, value in options if _is_plain(value)),
                 "parameters": len(tensors),
                 "parameter_bytes": sum(map(self._bytes, tensors)),
+                "trained_bytes": sum(map(self._bytes, filter(self._base.requires_grad.__get__, tensors))),
             }
 
 

@@ -1,13 +1,11 @@
 """The peak on a GPU is `torch.cuda.max_memory_allocated` of a plain run, and is taken apart as on the CPU."""
 
-from functools import cache
-
 import pytest
 
 from memviewer.common.units import format_bytes
 from tests.support.cli import memviewer, report
 from tests.support.gpu import gpu_environment, record_on_gpu
-from tests.support.peaks import EXPECTED, check, record_program, true_peaks
+from tests.support.peaks import EXPECTED, check, record_program, record_programs, true_peaks
 
 pytestmark = [pytest.mark.gpu, pytest.mark.emulated]
 
@@ -19,7 +17,11 @@ assert set(NAMES) <= EXPECTED.keys()
 @pytest.fixture(scope="module")
 def recorded(tmp_path_factory):
     folder = tmp_path_factory.mktemp("peaks")
-    return cache(lambda name: record_program(folder, "cuda", name, gpu_environment()))
+    first, *others, last = NAMES
+    recordings = record_programs(folder, "cuda", others, gpu_environment())
+    return recordings | {
+        name: record_program(folder, "cuda", name, gpu_environment()) for name in (first, last)
+    }
 
 
 @pytest.fixture(scope="module")
@@ -31,14 +33,14 @@ def truths():
 def test_the_peak_has_the_allocators_size_and_the_right_phase_category_module_and_line(
     recorded, truths, name
 ):
-    peak = recorded(name).report["anatomy"][0]
+    peak = recorded[name].report["anatomy"][0]
     assert peak["device"] == "cuda:0"
     check(peak, name, truths[name])
     assert peak["failed_request_bytes"] == (4 << 46 if name.startswith("dies") else None)
 
 
 def test_the_gate_the_totals_and_the_terminal_have_the_same_figure(recorded, truths):
-    recording, truth = recorded("many_classes"), truths["many_classes"]
+    recording, truth = recorded["many_classes"], truths["many_classes"]
     assert [one["bytes"] for one in recording.report["peaks"] if one["measure"] == "allocated"] == [truth]
     text = memviewer("report", recording.path, "--max-peak", truth).stdout
     assert text.count("PEAK") == 1 and f"PEAK  {format_bytes(truth)} on cuda:0 in backward" in text

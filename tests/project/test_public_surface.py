@@ -23,6 +23,8 @@ FLAGS = {
     "open": "--view --screenshot --remote-command",
     "attach": "-o --output --inject --no-window --duration",
     "report": "--json -v --verbose --html --fail-on --max-peak --anonymize --remote-command",
+    "fit": "--batch-size --accumulate --checkpoint --precision --optimizer --memory --recorded-batch-size "
+    "--json --remote-command",
     "compare": "--json --window --screenshot --remote-command",
     "export": "--format -o --output --table --anonymize --remote-command",
     "explain": "--json",
@@ -52,7 +54,7 @@ FINDING = (
 )
 REPORT = {
     "": "schema verdict steps ended died_of_memory complete findings processes peaks devices ooms gaps "
-    "warnings anatomy pools",
+    "warnings anatomy pools fit",
     "pools": "source pid rank pool device per shape rate resolution shares remainder",
     "anatomy": "source pid rank bytes device step phase no_grad guessed run_peak_bytes failed_request_bytes "
     "by_category by_module by_folded_module outside_modules_bytes by_line outside_lines_bytes blocks "
@@ -150,7 +152,10 @@ def test_keys_of_an_explanation():
 
 
 def test_the_manual_names_every_flag_and_key():
-    pages = [(cli.ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("commands.md", "peak.md")]
+    pages = [
+        (cli.ROOT / "docs" / name).read_text(encoding="utf-8")
+        for name in ("commands.md", "peak.md", "fit.md")
+    ]
     documented = set(re.findall(r"[-\w]+", " ".join(pages)))
     assert (
         not set(" ".join([*FLAGS, *FLAGS.values(), *REPORT.values(), *COMPARISON.values()]).split())

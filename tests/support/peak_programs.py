@@ -1,7 +1,8 @@
-"""Programs whose peak is known. They use nothing of memviewer.
+"""Programs whose peak is known.
 
 peak_programs.py DEVICE NAME              run one
 peak_programs.py DEVICE --truth NAME...   print their peaks as torch itself counts them, in JSON
+peak_programs.py DEVICE --record NAME...  record each into NAME.h5
 """
 
 import json
@@ -218,11 +219,22 @@ def true_peaks(names):
     return peaks
 
 
+def record(names):
+    from recorder import Recorder
+
+    for name in names:
+        if not (child := os.fork()):
+            with Recorder(f"{name}.h5"):
+                globals()[name]()
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0, name
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    if sys.argv[2] == "--truth":
+    if sys.argv[2] in ("--truth", "--record"):
         import torch._dynamo  # Every optimizer imports it.
 
-        print(json.dumps(true_peaks(sys.argv[3:])))
+        print(json.dumps((true_peaks if sys.argv[2] == "--truth" else record)(sys.argv[3:])))
     else:
         globals()[sys.argv[2]]()

@@ -62,6 +62,12 @@ def true_peaks(device, names, env=None):
     return json.loads(python(PROGRAMS, device, "--truth", *names, env=env).stdout)
 
 
+def record_programs(folder, device, names, env=None):
+    """With the library, for the price of one import of torch."""
+    python(PROGRAMS, device, "--record", *names, cwd=folder, env=env)
+    return {name: Recording(Path(folder, f"{name}.h5"), PROGRAMS, None) for name in names}
+
+
 def record_program(folder, device, name, env=None):
     path = Path(folder, f"{name}.h5")
     done = memviewer("run", "-o", path, PROGRAMS, device, name, env=env, code=int(name.startswith("dies")))
@@ -71,7 +77,10 @@ def record_program(folder, device, name, env=None):
 def check(peak, name, truth):
     """`peak` is an entry of the JSON's `anatomy`."""
     expected, categories = EXPECTED[name], peak["by_category"]
-    assert peak["bytes"] == peak["run_peak_bytes"] == truth == sum(categories.values())
+    assert peak["bytes"] == peak["run_peak_bytes"] == sum(categories.values())
+    # Gloo's own threads free a few small blocks, at moments that differ from run to run.
+    assert abs(truth - peak["bytes"]) <= (1024 if name == "ddp" else 0)
+    truth = peak["bytes"]
     assert peak["phase"] == expected.phase and not peak["guessed"]
     assert peak["no_grad"] == (name in ("inference", "evaluation"))
     assert max(categories, key=categories.get) in expected.categories

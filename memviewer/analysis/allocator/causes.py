@@ -24,6 +24,9 @@ class Cause(TextEnum):
     UNKNOWN = "unknown"
 
 
+TOO_LARGE_A_STEP = (Cause.ACTIVATIONS, Cause.FIXED_COST, Cause.REQUEST)
+"""The causes that a smaller step cures."""
+
 FRAGMENTED_SHARE = 0.10
 """Of reserved bytes. Less unused cache than this is normal, and no setting would win it back."""
 HOG_SHARE = 0.10

@@ -19,6 +19,7 @@ BLOCK = np.dtype(
     [
         ("address", "i8"),
         ("size", "i8"),
+        ("listed", "i8"),  # the moment of the row that tells of it
         ("born", "i8"),  # the moment of its allocation, or -1 before the trace
         ("died", "i8"),  # the moment of its free, or the length of the trace
         ("phase", "i1"),
@@ -72,6 +73,19 @@ def blocks_of(trace: StepTrace, device: str, stacks: StackIndex) -> Rows:
     return _Classifier(trace, device, stacks).blocks()
 
 
+def blocks_at(trace: StepTrace, listed: Ints, died: Ints, moments: Ints) -> tuple[Ints, Ints]:
+    """Those of the moments whose address is that of a live block, and the blocks' places in `listed`."""
+    if not len(listed):
+        return moments[:0], moments[:0]
+    both = np.append(listed, moments)
+    ranks = np.unique(trace.rows["address"][both], return_inverse=True)[1]
+    own, asked = np.split(ranks * (len(trace.rows) + 1) + both, [len(listed)])
+    order = np.argsort(own)
+    found = order[np.maximum(np.searchsorted(own[order], asked) - 1, 0)]
+    same = (ranks[found] == ranks[len(listed) :]) & (listed[found] < moments) & (moments < died[found])
+    return moments[same], found[same]
+
+
 class _Classifier:
     def __init__(self, trace: StepTrace, device: str, stacks: StackIndex) -> None:
         self._trace, self._stacks, self._here = trace, stacks, trace.devices[device]
@@ -88,8 +102,6 @@ class _Classifier:
         self._older: Mask = self._first["kind"] == EventKind.OLDER
         self._phase = phases(trace, self._start)
         self._role, self._owner = self._roles()
-        nodes = trace.rows[trace.where(EventKind.NODE)]
-        self._nodes = nodes[np.lexsort((nodes["sequence"], nodes["thread"]))]
 
     def _made(self, mode: Mode) -> Mask:
         return self._trace.has(mode, self._start)
@@ -102,19 +114,7 @@ class _Classifier:
         return np.isin(self._first[column], [one for one in numbers if self._trace.run.text(one) in names])
 
     def _blocks_at(self, moments: Ints) -> tuple[Ints, Ints]:
-        """Those of the moments whose address is that of a live block, and the blocks."""
-        addresses, ranks = np.unique(
-            np.append(self._first["address"], self._trace.rows["address"][moments]), return_inverse=True
-        )
-        keys = ranks * (len(self._trace.rows) + 1) + np.append(self._start, moments)
-        own, asked = keys[: len(self._start)], keys[len(self._start) :]
-        if not len(own):
-            return moments[:0], moments[:0]
-        order = np.argsort(own)
-        found = order[np.maximum(np.searchsorted(own[order], asked) - 1, 0)]
-        same = self._first["address"][found] == addresses[ranks[len(self._start) :]]
-        same &= (self._start[found] < moments) & (moments < self._died[found])
-        return moments[same], found[same]
+        return blocks_at(self._trace, self._start, self._died, moments)
 
     def _roles(self) -> tuple[Ints, Ints]:
         rows, told = self._trace.rows, self._trace.where(EventKind.ROLE)
@@ -124,21 +124,6 @@ class _Classifier:
         role, owner = self._first["role"].astype(np.int64), self._first["module"].astype(np.int64)
         role[blocks[same]], owner[blocks[same]] = rows["role"][told[same]], rows["module"][told[same]]
         return role, owner
-
-    def _forward_calls(self) -> tuple[Mask, Rows]:
-        """The blocks of a backward node whose forward call was traced, and those calls."""
-        nodes, first = self._nodes, self._first
-        if not len(nodes):
-            return np.zeros(len(first), bool), first[:0]
-
-        def keys(rows: Rows) -> Ints:
-            both: Ints = (rows["thread"].astype(np.int64) << 44) + np.maximum(rows["sequence"], 0)
-            return both
-
-        place = np.searchsorted(keys(nodes), keys(first), "right") - 1
-        found = self._made(Mode.IN_BACKWARD) & (first["sequence"] >= 0) & (place >= 0) & ~self._older
-        found &= nodes["thread"][place] == first["thread"]
-        return found, nodes[place[found]]
 
     def _outermost_entries(self) -> tuple[Ints, Ints]:
         """The moments at which a model is called, and those that tell its inputs."""
@@ -157,7 +142,7 @@ class _Classifier:
             self._phase == PHASES.index(one) for one in (StepPhase.BACKWARD, StepPhase.OPTIMIZER)
         )
         called, in_operator = self._made(Mode.IN_MODULE_CALL), first["call"] > 0
-        differentiable = in_operator & np.isin(first["call"], self._nodes["call"])
+        differentiable = in_operator & np.isin(first["call"], trace.rows["call"][trace.where(EventKind.NODE)])
         stored = last["step"] - first["step"] >= _STORED_STEPS
 
         # A step that died leaves its temporaries behind. Only a later event shows that a block outlived it.
@@ -211,7 +196,7 @@ class _Classifier:
         for name in ("address", "size", "item_bytes", "module", "stack", "shape", "operation"):
             blocks[name] = first[name]
         blocks["born"], blocks["died"] = np.where(self._older, -1, self._start), self._died
-        blocks["phase"] = self._phase
+        blocks["listed"], blocks["phase"] = self._start, self._phase
         backward = self._made(Mode.IN_BACKWARD)
         recomputed = backward & self._stack_says("phase", StepPhase.FORWARD)
         blocks["category"] = self._classify(recomputed)
@@ -219,7 +204,8 @@ class _Classifier:
 
         # Modules on the stack of a backward or an update have only started it.
         blocks["module"][(backward & ~recomputed) | (self._phase == PHASES.index(StepPhase.OPTIMIZER))] = 0
-        found, calls = self._forward_calls()
+        origins = np.where(self._older, -1, self._trace.forward_calls(self._start))
+        found, calls = origins >= 0, self._trace.rows[origins[origins >= 0]]
         own = ~recomputed[found]
         for name in ("module", "stack"):
             blocks[name][found & ~recomputed] = calls[name][own]

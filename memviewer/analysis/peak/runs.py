@@ -71,7 +71,13 @@ def leading(found: list[Anatomy]) -> list[Anatomy]:
 
 def tensor_peak(run: Run, process: int, device: str = CPU) -> int | None:
     """The most bytes in tensors at any time of the run. On the CPU, mapped files and shared memory count."""
-    peaks = [_traced(run).highest.get((process, device), -1)]
+    peak = max(_traced(run).highest.get((process, device), -1), counted_peak(run, process, device))
+    return peak if peak >= 0 else None
+
+
+def counted_peak(run: Run, process: int, device: str) -> int:
+    """The same from the counters alone, or -1."""
+    peaks = []
     if device == CPU:
         for column in ("tensor_bytes", "tensor_peak_bytes"):
             peaks.append(int(run.series("steps", column, process, points=64).high.max(initial=-1)))
@@ -80,7 +86,7 @@ def tensor_peak(run: Run, process: int, device: str = CPU) -> int | None:
         peaks.append(
             int(run.series("device_steps", "peak_bytes", process, device, points=64).high.max(initial=-1))
         )
-    return max(peaks) if max(peaks) >= 0 else None
+    return max(peaks)
 
 
 def with_mapped(run: Run, process: int, series: Series) -> Series:

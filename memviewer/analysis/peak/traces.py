@@ -56,6 +56,23 @@ class StepTrace:
         signs = self.where(EventKind.ENTER, EventKind.NODE, EventKind.STEP)
         return int(min([*called[:1], *signs[:1], len(self.rows)]))
 
+    def forward_calls(self, moments: Ints) -> Ints:
+        """For moments in backward, when the forward call that made the running node ended. Else -1."""
+
+        def keys(at: Ints) -> Ints:
+            threads, numbers = self.rows["thread"][at], self.rows["sequence"][at]
+            both: Ints = (threads.astype(np.int64) << 44) + np.maximum(numbers, 0)
+            return both
+
+        nodes = self.where(EventKind.NODE)
+        if not len(nodes):
+            return np.full(len(moments), -1)
+        nodes = nodes[np.argsort(keys(nodes), kind="stable")]
+        place = np.searchsorted(keys(nodes), keys(moments), "right") - 1
+        found = self.has(Mode.IN_BACKWARD, moments) & (self.rows["sequence"][moments] >= 0) & (place >= 0)
+        found &= self.rows["thread"][nodes[place]] == self.rows["thread"][moments]
+        return np.where(found, nodes[place], -1)
+
     @cached_property
     def inventories(self) -> Ints:
         return self.where(EventKind.INVENTORY)

@@ -18,10 +18,33 @@ from memviewer.reports.document import dumps, report_document
 from memviewer.reports.page import html_page
 from memviewer.store import open_run
 from tests.support.cli import memviewer
-from tests.support.peaks import EXPECTED, WIDE, check, linear, net, true_peaks
+from tests.support.peaks import (
+    EXPECTED,
+    WIDE,
+    check,
+    linear,
+    net,
+    record_program,
+    record_programs,
+    true_peaks,
+)
+
+pytestmark = pytest.mark.full
 
 QUICK = ("many_classes", "mapped_weights", "evaluation")
+BY_COMMAND = ("many_classes", "compiled", "dies_in_backward")
 OTHERS = tuple(name for name in EXPECTED if name not in QUICK)
+
+
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    """The recording of a program, made once. Those that end well share one import of torch."""
+    folder = tmp_path_factory.mktemp("peaks")
+    together = cache(lambda names: record_programs(folder, "cpu", [n for n in names if n not in BY_COMMAND]))
+    alone = cache(lambda name: record_program(folder, "cpu", name))
+    return lambda name: (
+        alone(name) if name in BY_COMMAND else together(QUICK if name in QUICK else OTHERS)[name]
+    )
 
 
 @cache
@@ -39,7 +62,7 @@ def text_of(recording):
         return repr(loaded)
 
 
-@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.full) for name in OTHERS)])
+@pytest.mark.parametrize("name", EXPECTED)
 def test_the_peak_has_the_profilers_size_and_the_right_phase_category_module_and_line(recorded, name):
     check(anatomy(recorded(name)), name, truths(QUICK if name in QUICK else OTHERS)[name])
 
@@ -117,7 +140,6 @@ def test_an_older_recording_opens_and_says_that_it_holds_no_traced_step():
         assert "the recording holds no traced step" in repr(loaded)
 
 
-@pytest.mark.full
 def test_what_compiled_code_hides_is_said(recorded):
     peak = anatomy(recorded("compiled"))
     assert peak["compiled_bytes"] == 2048 * (2 * 128 + 32) * 4
@@ -125,6 +147,5 @@ def test_what_compiled_code_hides_is_said(recorded):
     assert "torch.compile hides" in text_of(recorded("compiled"))
 
 
-@pytest.mark.full
 def test_ddp_counts_its_buckets_as_gradients(recorded):
     assert anatomy(recorded("ddp"))["by_category"]["gradients"] == 2 * WIDE

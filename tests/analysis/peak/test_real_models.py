@@ -1,22 +1,19 @@
 """Models that others wrote, against torch's profiler."""
 
-from pathlib import Path
-
 import pytest
 
-from tests.support.cli import ROOT, memviewer, python, report
+from tests.support.cli import memviewer, report
+from tests.support.fits import real_trials
 
 pytestmark = pytest.mark.full
 
-MODELS = Path(ROOT, "tests", "support", "peak_models.py")
 GPT2_PARAMETERS, RESNET_PARAMETERS = 81_912_576, 25_557_032
 LORA_PARAMETERS = 6 * 8 * (768 + 3 * 768)
 
 
 def peak_of(folder, name):
-    memviewer("run", "-o", "run.h5", MODELS, name, cwd=folder)
-    peak = report(folder / "run.h5")["anatomy"][0]
-    truth = int(python(MODELS, name, "--truth", cwd=folder).stdout.split()[-1])
+    (truth,) = (trial.truth for trial in real_trials(folder, name, [{}]))
+    peak = report(folder / f"{name}.h5")["anatomy"][0]
     assert peak["bytes"] == peak["run_peak_bytes"] == pytest.approx(truth, rel=0.001)
     assert peak["by_category"]["other"] < 0.05 * truth
     return peak
@@ -34,7 +31,7 @@ def test_the_report_of_a_lora_fine_tune_begins_with_the_logits_and_the_loss(tmp_
     peak = peak_of(tmp_path, "lora")
     assert peak["phase"] == "backward"
     assert peak["by_category"]["parameters"] == 4 * (GPT2_PARAMETERS + LORA_PARAMETERS)
-    text = memviewer("report", tmp_path / "run.h5").stdout
+    text = memviewer("report", tmp_path / "lora.h5").stdout
     assert "The logits and the loss take" in text[text.index("PEAK") :].splitlines()[1]
     assert "episode" not in text
 
