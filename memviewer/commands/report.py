@@ -22,7 +22,9 @@ EXAMPLES = """examples:
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = EXAMPLES
     parser.add_argument("sources", nargs="+", metavar="SOURCE", help=sources.HELP)
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print JSON")
+    form.add_argument("--markdown", action="store_true", help="print Markdown, for an issue or a CI summary")
     parser.add_argument("-v", "--verbose", action="store_true", help="print every finding, pool and device")
     parser.add_argument("--html", metavar="OUT.html", help="also write one offline page with plots")
     parser.add_argument(
@@ -40,7 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from memviewer.reports import document, gates, page, terminal
+    from memviewer.reports import document, gates, markdown, page, terminal
     from memviewer.reports.content import Report
     from memviewer.reports.ignores import find_ignores
 
@@ -54,6 +56,8 @@ def execute(args: argparse.Namespace) -> int:
                 path.write_text(page.html_page(report), encoding="utf-8")
         if args.json:
             print(document.dumps(document.report_document(report)))
+        elif args.markdown:
+            print(markdown.markdown(report, args.verbose), end="")
         else:
             terminal.write_report(report, sys.stdout, verbose=args.verbose)
         failures = gates.failures(report, args.fail_on, limit)

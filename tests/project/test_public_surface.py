@@ -22,7 +22,7 @@ FLAGS = {
     "run": "-o --output -m --live --python --trace-steps --native --dispatch-lines",
     "open": "--view --screenshot --remote-command",
     "attach": "-o --output --inject --no-window --duration",
-    "report": "--json -v --verbose --html --fail-on --max-peak --anonymize --remote-command",
+    "report": "--json --markdown -v --verbose --html --fail-on --max-peak --anonymize --remote-command",
     "fit": "--batch-size --accumulate --checkpoint --precision --optimizer --memory --recorded-batch-size "
     "--json --remote-command",
     "compare": "--json --window --screenshot --remote-command",
