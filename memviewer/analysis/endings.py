@@ -12,8 +12,9 @@ from memviewer.analysis.allocator.causes import Cause
 from memviewer.analysis.allocator.error_advice import LESS_RAM, MORE_SHARED_MEMORY
 from memviewer.analysis.allocator.explanation import explain_message
 from memviewer.analysis.allocator.facts import known, own_frame, sites_of
-from memviewer.analysis.allocator.messages import ALLOCATORS, LONGEST, Message, parse
+from memviewer.analysis.allocator.messages import ALLOCATORS, Message
 from memviewer.analysis.common.finding import Finding, Kind, Severity
+from memviewer.analysis.error_facts import memory_error_in
 from memviewer.common.units import format_bytes
 from memviewer.store.core.run import Process, Run
 from recorder.format.memory_errors import DEVICE, MEMORIES, ON_CHIP, RAM
@@ -108,10 +109,10 @@ def _endings(run: Run) -> list[_Ending]:
 
 
 def _memory_error(how: str, detail: str, source: str) -> Message | None:
-    """The text is read again, since an older recorder knew fewer wordings. An anonymized run has no text."""
+    """The text is read again, since an older recorder knew fewer wordings."""
     if how not in (Ending.OOM, Ending.EXCEPTION):
         return None
-    message = parse(detail[:LONGEST])
+    message = memory_error_in(detail)
     if source in MEMORIES and (message is None or message.memory != MEMORIES[source]):
         message = Message(source, probable=how != Ending.OOM and MEMORIES[source] != ON_CHIP)
     if message is None:

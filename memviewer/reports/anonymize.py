@@ -12,17 +12,21 @@ from functools import cache
 from pathlib import PureWindowsPath
 from typing import Any
 
+import numpy as np
+
+from memviewer.analysis.error_facts import facts_of
 from memviewer.store.core.run import Run
 from memviewer.store.core.tables import Rows, Tables
 
 _SAFE_FACTS = re.compile(
-    r"python|torch|cuda|memviewer|platform|cores|attach|env\.(PYTORCH_\w+|MALLOC_\w+|\w*(RANK|SIZE|THREADS))"
+    r"python|torch|cuda|memviewer|platform|cores|cpu_quota|like_runs|attach|detached"
+    r"|env\.(PYTORCH_\w+|MALLOC_\w+|\w*(RANK|SIZE|THREADS))"
 )
 # Words of the format itself, which stay even for a user called `user` on a host called `main`.
 _VOCABULARY = {
     "info": ("key",),
     "processes": ("role", "start"),
-    "endings": ("how",),
+    "endings": ("how", "source"),
     "gaps": ("probe",),
     "step_sources": ("source",),
     "samples": ("trigger",),
@@ -31,6 +35,8 @@ _VOCABULARY = {
     "holder_sites": ("role",),
     "devices": ("device", "backend"),
     "usage": ("device",),
+    "traced_events": ("device", "shape", "operation", "kernel", "node"),
+    "traced_optimizers": ("options",),
 }
 _HOME = re.compile(r"(?:^|[\\/])(?:home\d*|users)[\\/]([^\\/]+)", re.IGNORECASE)
 _LIBRARY = re.compile(r"^.*[\\/](?=(?:site|dist)-packages[\\/])|^.*[\\/](?=python3\.\d+t?[\\/])")
@@ -62,6 +68,9 @@ class _Anonymous(Run):
         )
         self._arguments = {word for key, value in facts if key == "command" for word in _arguments(value)}
 
+        # What the recorder says of itself is no secret, though an argument may read the same, as `2` does.
+        self._vocabulary |= set(self.tables.read("info")["value"].tolist())
+
         hidden = {word: "<argument>" for word in self._arguments if not _PLAIN.fullmatch(word)}
         for text in (*map(run.text, self._files), *(value for _, value in facts), run.name):
             hidden |= dict.fromkeys(_HOME.findall(text)[:1], "<user>")
@@ -85,7 +94,7 @@ class _Anonymous(Run):
         if number in self._uuids:
             return f"device-{number}"
         if number in self._errors:
-            return self._scrub(text.partition(":")[0])
+            return self._scrub(text.partition(":")[0].partition("\n")[0]) + facts_of(text)
         return self._without_names(self._short_path(text)) if number in self._files else self._scrub(text)
 
     def _short_path(self, file: str) -> str:
@@ -139,7 +148,8 @@ class _Withheld:
 
 
 def _numbers(run: Run, table: str, *columns: str) -> set[int]:
-    return {number for column in columns for number in run.table(table)[column].tolist()}
+    rows = run.tables.read(table)
+    return {number for column in columns for number in np.unique(rows[column]).tolist()}
 
 
 def _arguments(command: str) -> Iterator[str]:

@@ -17,6 +17,7 @@ from recorder.format.timeline import Ending
 
 _SECOND_BACKWARD = "Trying to backward through the graph a second time"
 _CHANGED_IN_PLACE = "needed for gradient computation has been modified by an inplace operation"
+GRAPH_ERRORS = (_SECOND_BACKWARD, _CHANGED_IN_PLACE)
 
 
 def episodes(before_backward: History, leaking: set[str]) -> Iterator[Finding]:
@@ -60,7 +61,7 @@ def _last_of(run: Run, process: Process, samples: Rows) -> History:
 def second_backward(run: Run, process: Process) -> Iterator[Finding]:
     """An error in backward that shows a graph kept from step to step, before it has had time to grow."""
     error = " ".join(map(run.text, run.table("endings", process.index)["detail"]))
-    if _SECOND_BACKWARD not in error and _CHANGED_IN_PLACE not in error:
+    if not any(phrase in error for phrase in GRAPH_ERRORS):
         return
     history = _last_of(run, process, with_trigger(run, run.table("samples", process.index), "error"))
 
