@@ -21,10 +21,13 @@ def _bases() -> tuple[type, ...]:
 
 
 class RecorderCallback(*_bases()):  # type: ignore[misc]
-    """Records `fit` into `path`, and `validate`, `test` and `predict` beside it, as `run-test.h5`."""
+    """Records `fit` into `path`, and `validate`, `test` and `predict` beside it, as `run-test.h5`.
 
-    def __init__(self, path: str | os.PathLike[str] = "run.h5") -> None:
-        self._stages = Stages(path)
+    With `log_memory`, the trainer's loggers get the memory curves too.
+    """
+
+    def __init__(self, path: str | os.PathLike[str] = "run.h5", *, log_memory: bool = False) -> None:
+        self._stages, self._logs = Stages(path), log_memory
         self._updates = 0
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -45,6 +48,14 @@ class RecorderCallback(*_bases()):  # type: ignore[misc]
         if trainer.global_step != self._updates:
             self._updates = trainer.global_step
             self._stages.step()
+            interval = trainer.log_every_n_steps
+            for logger in (
+                trainer.loggers if self._logs and interval and self._updates % interval == 0 else ()
+            ):
+                # Lightning counts its own rows from 0, and some loggers refuse a step that goes back.
+                logger.log_metrics(
+                    self._stages.memory(), step=trainer.fit_loop.epoch_loop._batches_that_stepped
+                )
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._stages.leave("train")

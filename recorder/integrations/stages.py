@@ -38,6 +38,22 @@ class Stages:
         if self._recorder is not None:
             self._recorder.step()
 
+    def memory(self) -> dict[str, float]:
+        """Readings for the program's own logger, in MiB."""
+        from .. import session
+        from ..probes.allocations import Allocations
+        from ..system.memory import resident_and_data
+
+        sizes: dict[str, int | None] = {"resident": (resident_and_data() or [None])[0]}
+        if (running := session.current()) is not None:
+            allocations = running.find(Allocations)
+            sizes["cpu_tensors"] = allocations.live_bytes() if allocations else None
+            for probe in running.probes:
+                sizes |= {
+                    f"{name.replace(':', '')}_allocated": size for name, size in probe.allocated().items()
+                }
+        return {f"memory/{name}_mib": size / 2**20 for name, size in sizes.items() if size is not None}
+
     def enter(self, phase: str) -> None:
         if self._recorder is not None and phase not in self._phases:
             self._phases[phase] = self._recorder.phase(phase)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from typing import Any
 
 from transformers import TrainerCallback
@@ -13,10 +14,24 @@ __all__ = ["RecorderCallback"]
 
 
 class RecorderCallback(TrainerCallback):
-    """Records `train` into `path`, and a separate `evaluate` or `predict` beside it, as `run-eval.h5`."""
+    """Records `train` into `path`, and a separate `evaluate` or `predict` beside it, as `run-eval.h5`.
 
-    def __init__(self, path: str | os.PathLike[str] = "run.h5") -> None:
-        self._stages = Stages(path)
+    With `log_memory`, the loggers of `report_to` get the memory curves too.
+    """
+
+    def __init__(self, path: str | os.PathLike[str] = "run.h5", *, log_memory: bool = False) -> None:
+        self._stages, self._logs = Stages(path), log_memory
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if not self._logs or self._stages.stage != "train":
+            return
+        # The loggers have had this event already, and only its sender knows them.
+        sender = sys._getframe(1).f_locals.get("self")
+        for callback in getattr(sender, "callbacks", ()):
+            if any(
+                kind.__module__.startswith("transformers.integrations") for kind in type(callback).__mro__
+            ):
+                callback.on_log(args, state, control, **{**kwargs, "logs": self._stages.memory()})
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._stages.start("train")

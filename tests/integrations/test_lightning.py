@@ -1,5 +1,6 @@
 import pytest
 
+from tests.integrations.curves import curves
 from tests.integrations.timeline import phases
 from tests.support.cli import python, record, report, write_script
 
@@ -43,7 +44,7 @@ SCRIPT = """
     callbacks = [Collector()] if "leak" in sys.argv else []
     if "callback" in sys.argv:
         from recorder.integrations.lightning import RecorderCallback
-        callbacks.append(RecorderCallback("fit.h5"))
+        callbacks.append(RecorderCallback("fit.h5", log_memory=True))
     trainer = L.Trainer(max_epochs=3, accumulate_grad_batches=2, accelerator="cpu", callbacks=callbacks)
     model = Regressor()
     trainer.fit(model, loader(80), loader(4))
@@ -74,3 +75,7 @@ def test_the_callback_records_steps_and_phases(tmp_path, package):
     evaluations = [(step, sign + "eval") for step in (0, 40, 80, 120) for sign in "+-"]
     assert phases(tmp_path / "fit.h5") == [*evaluations[:2], (0, "+train"), *evaluations[2:], (120, "-train")]
     assert phases(tmp_path / "fit-test.h5") == [(0, "+test"), (5, "-test")]
+    logged = curves(tmp_path)
+    assert logged["memory/cpu_tensors_mib"].keys() == logged["loss_step"].keys()
+    weights = 4 * (17 * 64 + 65 * 512) / 2**20
+    assert min(logged["memory/cpu_tensors_mib"].values()) >= 2 * weights  # AdamW's state alone

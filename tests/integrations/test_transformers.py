@@ -1,5 +1,7 @@
 import pytest
 
+from memviewer import load
+from tests.integrations.curves import curves
 from tests.integrations.timeline import phases
 from tests.support.cli import python, record, report, write_script
 
@@ -20,12 +22,13 @@ SCRIPT = """
     callbacks = [Watcher()] if "leak" in sys.argv else []
     if "callback" in sys.argv:
         from memviewer.integrations.transformers import RecorderCallback
-        callbacks.append(RecorderCallback("fit.h5"))
+        callbacks.append(RecorderCallback("fit.h5", log_memory=True))
     model = GPT2LMHeadModel(GPT2Config(vocab_size=512, n_positions=16, n_embd=32, n_layer=1, n_head=2))
     data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(512, (320, 16))]
     arguments = TrainingArguments(
         "out", max_steps=120, per_device_train_batch_size=4, gradient_accumulation_steps=2, use_cpu=True,
-        eval_strategy="steps", eval_steps=40, logging_steps=5, save_steps=50, report_to="none",
+        eval_strategy="steps", eval_steps=40, logging_steps=5, save_steps=50,
+        report_to="tensorboard" if "callback" in sys.argv else "none",
     )
     trainer = Trainer(model, arguments, train_dataset=data, eval_dataset=data[:24], callbacks=callbacks)
     trainer.train()
@@ -55,3 +58,8 @@ def test_the_callback_records_steps_and_phases(tmp_path):
     evaluations = [(step, sign + "eval") for step in (40, 80, 120) for sign in "+-"]
     assert phases(tmp_path / "fit.h5") == [(0, "+train"), *evaluations, (120, "-train")]
     assert phases(tmp_path / "fit-eval.h5") == [(0, "+eval"), (3, "-eval")]
+    logged = curves(tmp_path)
+    assert logged["train/memory/cpu_tensors_mib"].keys() == logged["train/loss"].keys()
+    with load(tmp_path / "fit.h5") as run:
+        resident = run.series("rss").value.max() / 2**20
+    assert max(logged["train/memory/resident_mib"].values()) == pytest.approx(resident, rel=0.1)
