@@ -43,11 +43,12 @@ class Recorder:
         """Raises OSError when the file cannot be written. Nothing raises after that."""
         from . import session
         from .launch.options import Options
+        from .launch.output_name import filled_in
         from .launch.writer_process import start_writer
         from .system import identity
 
         if not self._started and session.current() is None:
-            self._writer, self._pid = start_writer(self._wanted), os.getpid()
+            self._writer, self._pid = start_writer(filled_in(self._wanted)), os.getpid()
             self.path = self._writer.output
             self._writer.describe(
                 **{key: value for key, value in identity.facts() if key in ("command", "cwd")}

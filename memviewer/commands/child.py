@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM")
@@ -33,7 +33,9 @@ _SPREAD_SECONDS = 0.05
 
 
 @contextmanager
-def supervised(command: Sequence[str], environment: Mapping[str, str]) -> Iterator[subprocess.Popen[bytes]]:
+def supervised(
+    command: Sequence[str], environment: Mapping[str, str], on_term: Callable[[], None]
+) -> Iterator[subprocess.Popen[bytes]]:
     """Start the program, and pass signals on to it until the block ends, which waits for it."""
     # One that is ignored, as under nohup, stays so for the child too.
     numbers = [n for name in _FORWARDED if signal.getsignal(n := getattr(signal, name)) != signal.SIG_IGN]
@@ -43,6 +45,8 @@ def supervised(command: Sequence[str], environment: Mapping[str, str]) -> Iterat
         time.sleep(_SPREAD_SECONDS)
         with suppress(OSError):
             os.write(writing, bytes([number]))
+        if number == signal.SIGTERM:
+            on_term()
 
     before = {number: signal.signal(number, forward) for number in numbers}
     try:

@@ -16,7 +16,7 @@ from memviewer.common.version import __version__
 # Each is a module here with `configure(parser)` and `execute(args) -> int`. Only the chosen one is
 # imported, and it imports heavy libraries inside `execute`, so that --help answers at once.
 COMMANDS = {
-    "run": "record a script or module, unmodified",
+    "run": "record a script, a module or any command, unmodified",
     "open": "show recordings or PyTorch snapshots in the window",
     "attach": "watch a process that is already running",
     "report": "print the findings",

@@ -6,51 +6,59 @@ import argparse
 import importlib.util
 import os
 import re
-import shlex
-import shutil
 import subprocess
 import sys
 import traceback
 from contextlib import suppress
 
 from memviewer.commands.child import end_like, supervised
+from memviewer.commands.early_warning import EarlyWarning
+from memviewer.commands.launching import command_for, spelled
 from memviewer.common.errors import MemviewerError
 from memviewer.common.plain_text import say
 
 EXAMPLES = """examples:
   memviewer run train.py --epochs 1           record into run.h5, then print the findings
   memviewer run -o fixed.h5 -m agent.train    a module; our options come before it
-  memviewer run -m torch.distributed.run --nproc-per-node 4 train.py
+  memviewer run -- torchrun --nproc-per-node 4 train.py
+  memviewer run -o 'runs/{job}-{host}.h5' -- bash train.sh
   memviewer run --python envs/rl/bin/python train.py
 """
+_NO_PYTHON = (
+    "nothing was recorded: the command started no Python 3.10 or newer that kept its PYTHONPATH. For a "
+    "container, ssh or sbatch, put `memviewer run` inside, just before the training command"
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "memviewer run [options] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.usage = "memviewer run [options] (SCRIPT | -m MODULE | -- COMMAND) [ARGS ...]"
     parser.epilog, parser.allow_abbrev = EXAMPLES, False
     add = parser.add_argument
-    add("-o", "--output", metavar="FILE", help="default run.h5; an earlier recording is moved aside")
+    add("-o", "--output", metavar="FILE", help="default run.h5; it may hold {job}, {host} and {rank}")
+    add("--no-warning", action="store_true", help="do not tell of a leak until the program has ended")
     add("--live", action="store_true", help="open the window while the program runs")
     add("--python", metavar="EXE", help="the interpreter to use, which needs no memviewer")
     add("--trace-steps", metavar="A:B", help="record every allocation from step A up to step B")
     add("--native", action="store_true", help="find the lines behind native growth, with memray (slow)")
     add("--dispatch-lines", action="store_true", help="find allocation lines without the native hook (slow)")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments")
-    add("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="a script to run, and its arguments")
+    add("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="a script or a command, and its arguments")
 
 
 def execute(args: argparse.Namespace) -> int:
     from recorder.journal.spool import claim_of
     from recorder.launch.environment import child_environment
     from recorder.launch.options import Options
+    from recorder.launch.output_name import filled_in
     from recorder.launch.writer_process import start_writer
 
-    command = [_interpreter(args.python), *_program(args.module, args.script)]
+    command = command_for(args.module, args.script, args.python)
     trace_steps = None if args.trace_steps is None else _steps(args.trace_steps)
     if args.native and args.python is None and importlib.util.find_spec("memray") is None:
         raise MemviewerError("--native needs memray: pip install 'memviewer[native]'")
-    wanted = "run.h5" if args.output is None else args.output
-    if os.path.realpath(wanted) == os.path.realpath(command[1]):
+    wanted = "run.h5" if args.output is None else filled_in(args.output)
+    scripts = [word for word in command if word.endswith((".py", ".sh"))]
+    if os.path.realpath(wanted) in map(os.path.realpath, (*command[:2], *scripts)):
         raise MemviewerError(f"cannot record to {wanted}: it is the script itself")
     try:
         writer = start_writer(wanted, chosen=args.output is not None)
@@ -60,11 +68,14 @@ def execute(args: argparse.Namespace) -> int:
     try:
         if output != wanted and os.path.lexists(claim_of(os.path.realpath(wanted))):
             say(f"another run is recording to {wanted}, so this one goes to {output}")
-        writer.describe(command=shlex.join([os.path.basename(command[0]), *command[1:]]), cwd=os.getcwd())
+        writer.describe(command=spelled(command), cwd=os.getcwd())
         options = Options(writer.spool, trace_steps, dispatch_lines=args.dispatch_lines, native=args.native)
-        with supervised(command, child_environment(options, os.environ)) as child:
+        warning = EarlyWarning(output, not args.no_warning, lambda: _report(output))
+        with supervised(command, child_environment(options, os.environ), warning.expect_kill) as child:
+            warning.start()
             if args.live:
                 _open_window(output)
+        warning.stop()
         writer.report_exit(child.pid, child.returncode)
     except OSError as error:
         raise MemviewerError(f"cannot start {command[0]}: {error.strerror}") from None
@@ -81,33 +92,6 @@ def _as_typed(output: str, wanted: str) -> str:
     with suppress(OSError):  # the program may have removed the working folder
         return next((p for p in (wanted, beside) if os.path.realpath(p) == os.path.realpath(output)), output)
     return output
-
-
-def _interpreter(given: str | None) -> str:
-    if given is None:
-        return sys.executable
-    if (found := shutil.which(given)) is None:
-        raise MemviewerError(f"--python {given}: there is no such program")
-    return found
-
-
-def _program(module: list[str] | None, script: list[str]) -> list[str]:
-    if module:
-        return ["-m", *module, *script]
-    words = script[1:] if script[:1] == ["--"] else script
-    if not words:
-        raise MemviewerError("name a script or a module to run, as in: memviewer run train.py")
-    if words[0] != "-" and not os.path.exists(words[0]):
-        if re.fullmatch(r"python[\d.]*", words[0]):
-            hint = f"; leave it out, as in: memviewer run {shlex.join(words[1:]) or 'train.py'}"
-        elif words[0] == "torchrun":
-            hint = "; write -m torch.distributed.run in its place"
-        else:
-            hint = (
-                f"; for the program on your PATH, write {found}" if (found := shutil.which(words[0])) else ""
-            )
-        raise MemviewerError(f"there is no script {words[0]}{hint}")
-    return ["--", *words] if words[0].startswith("-") and words[0] != "-" else words
 
 
 def _steps(text: str) -> tuple[int, int]:
@@ -138,7 +122,10 @@ def _report(output: str) -> None:
 
         if files.exists(output):
             with open_run(output) as run:
-                print_report([run], sys.stderr, brief=True)
+                if any(run.info(process.index) for process in run.processes()):
+                    print_report([run], sys.stderr, brief=True)
+                else:
+                    say(_NO_PYTHON)
     except MemviewerError as error:
         say(str(error))
     except Exception:

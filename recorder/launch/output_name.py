@@ -22,6 +22,7 @@ from ..system.lifetimes import birth
 
 _ABANDONED_SECONDS = 600
 _RANKS = ("RANK", "LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+_JOBS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
 _LAUNCH = (
     "MASTER_ADDR",
     "MASTER_PORT",
@@ -50,6 +51,20 @@ def launch_name() -> str:
     multiprocessing = sys.modules.get("multiprocessing")
     parent = multiprocessing.parent_process() if multiprocessing else None
     return f"parent {parent.pid}" if parent else f"process {os.getpid()} {birth(os.getpid())}"
+
+
+def filled_in(name: str) -> str:
+    """With `{job}`, `{host}` and `{rank}` replaced. Outside a scheduler the job is this process's id."""
+
+    def given(variables: tuple[str, ...], default: object) -> str:
+        return next(filter(None, map(os.environ.get, variables)), str(default))
+
+    values = {
+        "job": given(_JOBS, os.getpid()),
+        "host": socket.gethostname().partition(".")[0],
+        "rank": given(("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"), 0),
+    }
+    return re.sub(r"\{(job|host|rank)\}", lambda match: re.sub(r"[^\w.-]", "_", values[match[1]]), name)
 
 
 def claim(wanted: str, chosen: bool) -> Claim:

@@ -28,18 +28,24 @@ class Preview:
     def __init__(self, output: str) -> None:
         self._output, self._live = output, live_of(output)
         self._draft, self._taken = (os.path.join(claim_of(output), name) for name in ("preview", "taken"))
-        self._began = self._due = time.monotonic()
+        self._began = self._due = self._soonest = time.monotonic()
         self._shown: tuple[int, int, int] | None = None
         self._given_up = False
 
-    def renew(self) -> None:
-        """Call between commits. It stops for good once anything else has touched the name."""
-        if self._given_up or (now := time.monotonic()) < self._due:
+    def renew(self, urgent: bool = False) -> None:
+        """Call between commits. It stops for good once anything else has touched the name.
+
+        With `urgent`, a kill is expected, and the copy is kept as fresh as its size allows.
+        """
+        now = time.monotonic()
+        if self._given_up or now < (self._soonest if urgent else self._due):
             return
         try:
             size = os.path.getsize(self._live)
-            self._due = now + max((now - self._began) * _SHARE_OF_AGE, size / _BYTES_PER_SECOND)
-            if self._shown and (size > LARGEST or shutil.disk_usage(self._live).free < _SPARE_DISK * size):
+            self._soonest = now + size / _BYTES_PER_SECOND * (urgent or size <= LARGEST)
+            self._due = max(now + (now - self._began) * _SHARE_OF_AGE, self._soonest)
+            too_large = size > LARGEST and not urgent
+            if self._shown and (too_large or shutil.disk_usage(self._live).free < _SPARE_DISK * size):
                 return
             stamp = _stamp(shutil.copyfile(self._live, self._draft))
             if (self._shown is None or self.withdraw()) and rename_if_free(self._draft, self._output):

@@ -48,7 +48,7 @@ class RecordingWriter:
             due = time.monotonic() + TICK_SECONDS
             clients = self._tick()
             if self._preview:
-                self._preview.renew()
+                self._preview.renew(urgent=signal.SIGTERM in signal.sigpending())
             if self._journals.goes_on(clients):
                 wanted = time.monotonic()
                 self._release(clients)
@@ -139,6 +139,7 @@ def main(job: str, output: str) -> None:
     # A scheduler signals all processes of a job, and how the program ends is what we are here to record.
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
         signal.signal(getattr(signal, name), signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # It stays pending, as notice of a SIGKILL.
     signal.signal(signal.SIGIO, signal.SIG_IGN)  # see `is_open_for_writing`
     # It is the program's, and after a failed write h5py prints a traceback for each object that it frees.
     sys.stderr = None

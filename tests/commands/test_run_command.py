@@ -116,8 +116,9 @@ def test_a_fatal_signal_ends_the_program_and_us_alike(tmp_path, send, number, en
     [
         ([], "name a script"),
         (["missing.py"], "there is no script missing.py"),
-        (["python", "train.py"], "memviewer run train.py"),
-        (["torchrun", "train.py"], "-m torch.distributed.run"),
+        (["--", "no-such-launcher", "train.py"], "there is no script or command no-such-launcher"),
+        (["notes.ipynb"], "Recorder().start()"),
+        (["--python", sys.executable, "sh", "-c", "true"], "chooses its own interpreter"),
         (["--python", "nowhere/python", "train.py"], "no such program"),
         (["--trace-steps", "9:3", "train.py"], "as in 100:110"),
         (["-o", ".", "train.py"], "give the name of a file"),

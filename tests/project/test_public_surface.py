@@ -19,7 +19,7 @@ FIRST_FORMAT = Path(__file__).with_name("format-1.h5")
 """A real recording of a loop that keeps 64 KiB a step. Never record it anew."""
 
 FLAGS = {
-    "run": "-o --output -m --live --python --trace-steps --native --dispatch-lines",
+    "run": "-o --output --no-warning -m --live --python --trace-steps --native --dispatch-lines",
     "open": "--view --screenshot --remote-command",
     "attach": "-o --output --inject --no-window --duration",
     "report": "--json --markdown -v --verbose --html --fail-on --max-peak --anonymize --remote-command",
