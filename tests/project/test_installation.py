@@ -1,6 +1,7 @@
 """The package as users get it, in new environments outside the checkout."""
 
 import json
+import shlex
 import shutil
 import sysconfig
 import venv
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+from tests.project.test_manual import LEAKY, commands
 from tests.support.cli import ROOT, execute, python, write_script
 
 pytestmark = pytest.mark.full
@@ -88,7 +90,9 @@ def viewer(repository, tmp_path_factory):
     folder = tmp_path_factory.mktemp("viewer")
     python("-m", "build", "--outdir", folder / "dist", repository)
     (wheel,) = (folder / "dist").glob("*.whl")
-    return Environment(folder / "env").install(wheel)
+    environment = Environment(folder / "env").install(wheel)
+    environment.wheel = wheel
+    return environment
 
 
 def test_a_wheel_without_torch_records_a_program_that_has_only_torch_and_opens_the_run(viewer, tmp_path):
@@ -141,5 +145,20 @@ def test_a_git_url_installs_with_no_compiler_and_records_with_no_qt(repository, 
     write_script(tmp_path / "trap", "open(__file__ + '.imported', 'w')\nraise ImportError", "PySide6.py")
     done = env.call("run", write_script(tmp_path, SCRIPT), cwd=tmp_path, PYTHONPATH=tmp_path / "trap")
     assert "LEAK" in done.stderr and not list((tmp_path / "trap").glob("*.imported"))
+    for line in commands("README.md"):
+        words = shlex.split(line, comments=True)[1:]
+        if words[0] not in ("run", "open", "compare"):
+            env.call(*words, cwd=tmp_path, PYTHONPATH=tmp_path / "trap")
     leak = env.first_finding(tmp_path)
     assert (leak["severity"], leak["holder"]) == ("leak", "global history[*]")
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_commands_of_the_readme_work_outside_the_checkout(repository, viewer, tmp_path, source):
+    where = f"git+{repository.as_uri()}" if source == "git" else viewer.wheel
+    env = Environment(tmp_path / "env").install(where).link("torch")
+    write_script(tmp_path, LEAKY)
+    for line in commands("README.md"):
+        words = shlex.split(line, comments=True)[1:]
+        env.call(*words, *["--screenshot", "window.png"] * (words[0] == "open"), cwd=tmp_path)
+    assert (tmp_path / "run.1.h5").exists() and (tmp_path / "window.png").exists()
