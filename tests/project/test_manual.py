@@ -7,9 +7,10 @@ from itertools import takewhile
 import pytest
 
 from memviewer.commands.main import COMMANDS, build_parser
+from tests.support import walkthroughs
 from tests.support.cli import ROOT, memviewer, python, write_script
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 LEAKY = """
     import torch
 
@@ -69,6 +70,12 @@ def test_the_examples_of_the_library_run(tmp_path):
         and "1 passed" in output
         and (tmp_path / "now.h5").exists()
     )
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", sorted(walkthroughs.PAGES.keys() - walkthroughs.ON_CUDA))
+def test_a_walkthrough_goes_as_it_is_written(tmp_path, name):
+    walkthroughs.follow(name, tmp_path)
 
 
 @pytest.mark.parametrize("command", COMMANDS)
