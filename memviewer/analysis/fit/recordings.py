@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,11 +14,14 @@ from memviewer.analysis.fit.timeline import Timeline
 from memviewer.analysis.peak import Category, why_missing
 from memviewer.analysis.peak.runs import counted_peak
 from memviewer.analysis.peak.stacks import StackIndex
-from memviewer.analysis.peak.traces import CPU, StepTrace, traces_of
+from memviewer.analysis.peak.traces import CPU, StepTrace, all_traces
+from memviewer.store.allocator.fold import successors
 from memviewer.store.core.run import Run
 from recorder.format.timeline import Ending
 from recorder.format.traced import EventKind
 
+LONG_TRACE = 100_000
+"""Events."""
 _HIGHEST_TRACES = 2
 """These count beside the first trace. One may be of training, and one of evaluation."""
 
@@ -41,12 +45,32 @@ def _baseline(steps: Steps) -> Baseline:
     return Baseline(float(passing), rounding, float(steps.recorded_peak - levels[top] - rounding))
 
 
+def _thinned(trace: StepTrace, device: str) -> StepTrace:
+    """Of a long trace whose last step is its highest, drop what the steps before made and freed again."""
+    ends = trace.where(EventKind.STEP)
+    if len(trace.rows) < LONG_TRACE or len(ends) < 2 or len(trace.where(EventKind.FAILED)):
+        return trace
+    first, last = trace.loop_start, ends[-2]
+    moments, levels = trace.levels(device)
+    if not last < moments[levels.argmax()] < ends[-1]:
+        return trace
+    kept = np.ones(len(trace.rows), bool)
+    kept[trace.where(EventKind.NODE, EventKind.ENTER, EventKind.INPUT)] = False
+    moments = trace.where(EventKind.ALLOC, EventKind.FREE)
+    moments = moments[(first < moments) & (moments < last)]
+    following = successors(trace.rows["address"][moments])
+    freed = (trace.kinds[moments] == EventKind.ALLOC) & (following >= 0)
+    kept[moments[freed]] = kept[moments[following[freed]]] = False
+    kept[: first + 1] = kept[last:] = True
+    return replace(trace, rows=trace.rows[kept])
+
+
 class RecordedSteps:
     def __init__(self, run: Run, place: tuple[int, str] | None) -> None:
         """`place` is a process and a device. The default has the largest peak, on a GPU if one was used."""
-        by_process = {
-            one: traces_of(run, one.index) for one in run.processes() if not place or one.index == place[0]
-        }
+        found = all_traces(run)
+        chosen = (one for one in run.processes() if not place or one.index == place[0])
+        by_process = {one: found.get(one.index, []) for one in chosen}
         peaks = [
             (device != CPU, int(trace.levels(device)[1].max()), process.index, device, process)
             for process, traces in by_process.items()
@@ -59,7 +83,7 @@ class RecordedSteps:
             raise NotPredictable(f"{run.name} has no step to change: {reason or 'it holds no traced step'}")
         _, traced_peak, self.process, self.device, process = max(peaks, key=lambda peak: peak[:2])
         self.run, self.place, ended = run, (self.process, self.device), process.ended
-        traces = [trace for trace in by_process[process] if self.device in trace.devices]
+        traces = [_thinned(one, self.device) for one in by_process[process] if self.device in one.devices]
         failure, stacks = self._failure(traces[-1]) if ended != Ending.EXIT else None, StackIndex(run)
         every = [Steps(one, self.device, stacks, failure if one is traces[-1] else None) for one in traces]
         self._failed = every[-1] if failure is not None else None

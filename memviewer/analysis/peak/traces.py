@@ -33,11 +33,15 @@ class StepTrace:
         return np.ascontiguousarray(self.rows["kind"])
 
     def where(self, *kinds: EventKind) -> Ints:
-        return np.flatnonzero(np.isin(self.kinds, kinds))
+        return np.flatnonzero(np.logical_or.reduce([self.kinds == int(kind) for kind in kinds]))
 
     def has(self, mode: Mode, moments: Ints) -> Mask:
-        flagged: Mask = self.rows["flags"][moments] & int(mode) != 0
+        flagged: Mask = self._flags[moments] & int(mode) != 0
         return flagged
+
+    @cached_property
+    def _flags(self) -> npt.NDArray[np.int8]:
+        return np.ascontiguousarray(self.rows["flags"])
 
     @cached_property
     def devices(self) -> dict[str, Mask]:
@@ -116,7 +120,19 @@ class StepTrace:
 
 
 def traces_of(run: Run, process: int) -> list[StepTrace]:
-    rows = run.table("traced_events", process)
+    return _split(run, process, run.table("traced_events", process))
+
+
+def all_traces(run: Run) -> dict[int, list[StepTrace]]:
+    """By process. It reads the table once, where `traces_of` first makes an index of it."""
+    rows = run.table("traced_events")
+    owners = np.ascontiguousarray(rows["process"])
+    if len(owners) and (owners == owners[0]).all():
+        return {int(owners[0]): _split(run, int(owners[0]), rows)}
+    return {one: _split(run, one, rows[owners == one]) for one in np.unique(owners).tolist()}
+
+
+def _split(run: Run, process: int, rows: Rows) -> list[StepTrace]:
     edges = [0, *(np.flatnonzero(np.diff(rows["trace"])) + 1).tolist(), len(rows)]
     parts = [rows[start:stop] for start, stop in pairwise(edges) if stop > start]
     return [

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from memviewer.analysis.fit import Changes, Predictor
+from memviewer.analysis.fit import Changes, Predictor, recordings
 from memviewer.store import open_run
 from tests.support.cli import ROOT, memviewer, refusal
 from tests.support.forked import record_all
@@ -130,3 +130,13 @@ def test_what_cannot_be_predicted_gets_a_reason(paths):
     assert "already runs under autocast" in refusal("fit", paths["autocast"], "--precision", "bf16")
     assert "both recordings have a batch size of 64" in refusal("fit", paths["square"], paths["square"])
     assert "holds no traced step" in refusal("fit", ROOT / "tests" / "project" / "format-1.h5")
+
+
+def test_a_long_trace_gives_the_same_answers_from_its_last_step_alone(paths, monkeypatch):
+    questions = Changes(100), Changes(checkpoint=("Layer",)), Changes(bf16=True), Changes(optimizer="fused")
+    with open_run(str(paths["square_large"])) as run:
+        whole = Predictor(run)
+        monkeypatch.setattr(recordings, "LONG_TRACE", 0)
+        thinned = Predictor(run)
+        assert len(thinned.recorded.main.blocks) < len(whole.recorded.main.blocks)
+        assert list(map(thinned.predict, questions)) == list(map(whole.predict, questions))
