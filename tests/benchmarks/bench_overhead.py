@@ -2,9 +2,7 @@
 
 The plain and the watched program run at the same time, pinned to one core, so that both meet the same
 machine. Each reports the CPU time of all its threads and children for each step of the same interval.
-
-Deep samples are dense at first and then thin out with the step count. `early` measures a run that has just
-begun. `default` and `traced` first advance the count by 5,000 empty steps, as in a run that has settled.
+Every run is fresh. The whole command is timed apart, plain and recorded in turn.
 """
 
 import argparse
@@ -24,9 +22,17 @@ import psutil
 
 ROOT = Path(__file__).resolve().parents[2]
 WORKLOADS = ("Q ensemble, width 128", "LSTM rollout", "Q ensemble, width 512", "transformer")
-SECONDS = {"control": 10, "default": 16, "early": 10, "traced": 8, "memray": 4, "profiler": 4}
+SECONDS = {
+    "default": (15, 45),
+    "control": (2, 12),
+    "early": (2, 12),
+    "traced": (15, 23),
+    "memray": (2, 6),
+    "profiler": (2, 6),
+}
+"""The interval that is measured, counted from the first step."""
+WHOLE = "LSTM rollout"
 RECORDED = ("default", "early", "traced")
-WARM_UP_SECONDS = 2
 ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0", "PYTHONPATH": str(ROOT)}
 
 PROGRAM = """
@@ -49,9 +55,6 @@ if way == "whole":
         step()
     sys.exit()
 step()
-step.optimizer.zero_grad()
-for _ in range(int(sys.argv[3])):
-    step.optimizer.step()
 if way == "memray":
     import memray
     (tracker := memray.Tracker("memray.bin")).__enter__()
@@ -67,7 +70,7 @@ os._exit(0)  # Reading the profiler's events is not counted against it.
 """
 
 
-def command(workload, way, steps, recorded=False):
+def command(workload, way, steps=0, recorded=False):
     options = ["--trace-steps", "0:1000000000"] if way == "traced" else []
     prefix = ["-m", "memviewer", "run", *options] if recorded else []
     return [sys.executable, *prefix, "train.py", workload, way, str(steps)]
@@ -85,19 +88,19 @@ def pair(workload, way, core):
     """Seconds for a plain step, the ratio of a watched one to it, and the writer's share of a core."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "train.py").write_text(PROGRAM)
-        age = 5000 if way in ("default", "traced") else 0
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         programs = [
             subprocess.Popen(["taskset", "-c", str(core), *words], cwd=folder, env=ENVIRONMENT, **pipes)
-            for words in (command(workload, "plain", age), command(workload, way, age, way in RECORDED))
+            for words in (command(workload, "plain"), command(workload, way, recorded=way in RECORDED))
         ]
         for program in programs:
             assert program.stdout.readline(), f"{workload} did not start as {way}"
-        start, seconds = time.time() + WARM_UP_SECONDS, SECONDS[way]
+        first, last = SECONDS[way]
+        start, seconds = time.time() + first, last - first
         for program in programs:
             program.stdin.write(json.dumps([start, start + seconds]).encode() + b"\n")
             program.stdin.flush()
-        time.sleep(WARM_UP_SECONDS)
+        time.sleep(first)
         writer = -writer_seconds(folder)
         time.sleep(seconds - 0.5)
         writer += writer_seconds(folder)
@@ -144,17 +147,19 @@ def main():
         return statistics.median(result[figure] for result in results[workload, way])
 
     print("CPU time for each step, relative to a plain run")
-    print(
-        "Targets: default 1.02 at 20 ms or more and 1.05 at 2 to 8 ms; traced 1.15, and below the other two"
-    )
+    print("Targets: default 1.015 at 20 ms or more and 1.03 under 10 ms; traced 1.15; a whole command 1.05")
     print(f"{'':24}{'step':>9}" + "".join(f"{way:>10}" for way in ways) + "   writer's share of a core")
     for workload in args.workloads:
         ratios = "".join(f"{median(workload, way, 1):10.3f}" for way in ways)
         writer = ", ".join(f"{w} {median(workload, w, 2):.1%}" for w in ways if w in ("default", "traced"))
         print(f"{workload:24}{median(workload, ways[0], 0) * 1000:6.1f} ms{ratios}   {writer}")
-    if args.ways == list(SECONDS):
-        plain, recorded = whole_command("LSTM rollout", 2000)
-        print(f"Whole command, 2,000 LSTM steps: {plain:.1f} s plain, {recorded:.1f} s recorded and reported")
+        if args.rounds > 1:
+            for name, extreme in (("lowest", min), ("highest", max)):
+                ends = (extreme(result[1] for result in results[workload, way]) for way in ways)
+                print(f"{name:>33}" + "".join(f"{end:10.3f}" for end in ends))
+    if args.ways == list(SECONDS) and WHOLE in args.workloads:
+        plain, recorded = whole_command(WHOLE, round(60 / median(WHOLE, "control", 0)))
+        print(f"Whole command, {WHOLE}: {plain:.1f} s plain, {recorded:.1f} s recorded and reported")
 
 
 if __name__ == "__main__":

@@ -24,7 +24,6 @@ def q_ensemble(width):
         loss.backward()
         optimizer.step()
 
-    step.optimizer = optimizer
     return step
 
 
@@ -42,7 +41,6 @@ def lstm_rollout():
         loss.backward()
         optimizer.step()
 
-    step.optimizer = optimizer
     return step
 
 
@@ -58,7 +56,6 @@ def transformer():
         loss.backward()
         optimizer.step()
 
-    step.optimizer = optimizer
     return step
 
 
