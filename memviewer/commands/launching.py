@@ -32,6 +32,7 @@ def command_for(module: list[str] | None, words: list[str], python: str | None) 
         )
     on_path = os.sep not in name and shutil.which(name) and not name.endswith(_PYTHON_SUFFIXES)
     is_local = os.path.isfile(name) or os.path.isfile(os.path.join(name, "__main__.py")) or name == "-"
+    start: list[str] | None
     if on_path and (marked or not is_local):
         start = [name]
     elif not is_local and not os.path.exists(name):
