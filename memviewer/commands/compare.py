@@ -43,7 +43,7 @@ def execute(args: argparse.Namespace) -> int:
 
 def _print(args: argparse.Namespace) -> None:
     from memviewer.analysis.compare import compare
-    from memviewer.reports import document, terminal, wording
+    from memviewer.reports import document, text_layout, wording
     from memviewer.reports.comparison import comparison_cards, comparison_document
     from memviewer.reports.content import Report
     from memviewer.reports.ignores import find_ignores
@@ -58,4 +58,4 @@ def _print(args: argparse.Namespace) -> None:
         else:
             sides = zip(("before", "after "), report.parts, strict=True)
             headings = [f"{side}  {wording.heading(part)}" for side, part in sides]
-            terminal.write_cards(headings, comparison_cards(comparison, report), sys.stdout)
+            text_layout.write_cards(headings, comparison_cards(comparison, report), sys.stdout)

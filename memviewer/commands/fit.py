@@ -58,8 +58,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     from memviewer.analysis.fit import Changes, NotPredictable, Predictor
-    from memviewer.reports import document, terminal
     from memviewer.reports.fit import Answer, fit_cards, fit_document
+    from memviewer.reports.text_layout import write_cards
 
     memory = None if args.memory is None else parse_bytes(args.memory)
     classes = tuple(dict.fromkeys(args.checkpoint))
@@ -74,7 +74,9 @@ def execute(args: argparse.Namespace) -> int:
             answer = Answer(predictor, changes)
             result = fit_document(answer) if args.json else list(fit_cards(answer))
     if isinstance(result, dict):
-        print(document.dumps(result))
+        from memviewer.reports.document import dumps
+
+        print(dumps(result))
     else:
-        terminal.write_cards([], result, sys.stdout)
+        write_cards([], result, sys.stdout)
     return 0

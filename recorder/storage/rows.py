@@ -51,7 +51,7 @@ def conformed(name: str, given: Rows) -> Rows:
 
 
 def joined(name: str, parts: Sequence[Rows]) -> Rows:
-    """As `np.concatenate`, which is ten times slower on structured arrays."""
+    """The parts of a table as one array."""
     if len(parts) == 1:
         return parts[0]
     data = (np.ascontiguousarray(part, dtype(name)).view("u1").data for part in parts)
@@ -62,6 +62,12 @@ def taken(rows: Rows, which: npt.NDArray[Any]) -> Rows:
     """As `rows[which]`, copying whole rows and not column by column."""
     whole: Rows = rows.view(f"V{rows.dtype.itemsize}")[which]
     return whole.view(rows.dtype)
+
+
+def copied(*parts: Rows) -> Rows:
+    """As `np.concatenate` or `copy`, which are ten times slower on structured arrays."""
+    whole: Rows = np.concatenate([part.view(f"V{part.dtype.itemsize}") for part in parts])
+    return whole.view(parts[0].dtype)
 
 
 class Batch:

@@ -19,13 +19,14 @@ from memviewer.analysis.peak.blocks import CATEGORIES
 from memviewer.analysis.peak.modules import ModuleName
 from memviewer.analysis.peak.traces import CPU
 from memviewer.store.core.tables import Rows
+from recorder.storage.rows import copied
 
 _SOON = 0.01
 
 
 class _Rewrite:
     def __init__(self, steps: Steps, blocks: Rows) -> None:
-        self._steps, self._blocks = steps, blocks.copy()
+        self._steps, self._blocks = steps, copied(blocks)
         self._full = operators.FLOAT32_ON_CPU if steps.device == CPU else operators.FLOAT32_ON_CUDA
         self._born, self._died, self._elements, self._origin, self._freed_by = (
             blocks[name].tolist() for name in ("born", "died", "elements", "origin", "freed_by")
@@ -182,8 +183,8 @@ class _Rewrite:
 
     def _cast_weights(self, end: float, made: list[int], module: int, source: int) -> None:
         size = self._owned.get(module, 0)
-        shape = self._steps.shape(self._blocks["shape"][made[-1]])
-        if not size and source >= 0 and len(shape) == 2:  # a tied weight, which another module owns
+        shape = () if size else self._steps.shape(self._blocks["shape"][made[-1]])
+        if source >= 0 and len(shape) == 2:  # a tied weight, which another module owns
             size = 4 * shape[1] * self._elements[source] // shape[0]
         self._weights.append((made[0], module, size / 2, end, self._backward_end.get(end, end)))
 
@@ -251,7 +252,7 @@ class _Rewrite:
         )
         blocks["bytes"][half] /= 2
         blocks["item_bytes"][half] //= 2
-        return np.concatenate([blocks, casts, weights])
+        return copied(blocks, casts, weights)
 
 
 def with_autocast(steps: Steps, blocks: Rows) -> Rows:

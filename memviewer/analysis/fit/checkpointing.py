@@ -13,6 +13,7 @@ from memviewer.analysis.peak.phases import PHASES
 from memviewer.store.allocator.fold import Ints
 from memviewer.store.core.tables import Rows
 from recorder.format.traced import EventKind, Mode
+from recorder.storage.rows import copied
 
 _INSTANT = 0.01
 """The stretch of time, in moments, into which a second forward pass is put."""
@@ -56,7 +57,7 @@ def checkpointed(steps: Steps, blocks: Rows, classes: frozenset[str]) -> Rows:
     starts, ends = _spans(steps, classes)
     if not len(starts):
         return blocks
-    blocks = blocks.copy()
+    blocks = copied(blocks)
 
     def span_of(times: Floats) -> Ints:
         place = np.searchsorted(starts, times, "right") - 1
@@ -99,7 +100,7 @@ def checkpointed(steps: Steps, blocks: Rows, classes: frozenset[str]) -> Rows:
     kept = (calls >= 0) & (starts[calls] == entries)
     over = np.where(np.isinf(first), np.inf if steps.failure is not None else -1, last)
     np.maximum.at(blocks["died"], passed[kept], over[calls[kept]] + _INSTANT)
-    return np.concatenate([blocks, again, doubtful[doubtful["bytes"][:, HIGH] > 0]])
+    return copied(blocks, again, doubtful[doubtful["bytes"][:, HIGH] > 0])
 
 
 def _backward_of_spans(blocks: Rows, made_for: Ints, freed_by: Ints, count: int) -> tuple[Floats, Floats]:

@@ -23,6 +23,7 @@ from memviewer.analysis.peak.phases import PHASES
 from memviewer.analysis.peak.traces import CPU
 from memviewer.store.core.tables import Rows
 from recorder.format.traced import Mode
+from recorder.storage.rows import copied
 
 
 class Optimizer(NamedTuple):
@@ -124,7 +125,7 @@ def with_optimizer(steps: Steps, blocks: Rows, name: str) -> Rows:
         raise NotPredictable("the traced step has no optimizer to replace")
     if recorded.like == name:
         return blocks
-    blocks, updates = blocks.copy(), _updates(steps)
+    blocks, updates = copied(blocks), _updates(steps)
     sizes = trained_sizes(steps, recorded.trained_bytes)
     # Several optimizers update in turn, but all keep their state.
     rest = [max(recorded.trained_bytes - sizes.sum(), 0)] if recorded.instances > 1 else []
@@ -134,12 +135,12 @@ def with_optimizer(steps: Steps, blocks: Rows, name: str) -> Rows:
     has_stepped = not steps.trace.from_start
     born = -1 if has_stepped else updates[0] if len(updates) else None
     added = [] if born is None else [state_blocks(optimizer, np.append(sizes, rest), born)]
-    return np.concatenate([blocks, *added, *(update_blocks(steps, optimizer, sizes, at) for at in updates)])
+    return copied(blocks, *added, *(update_blocks(steps, optimizer, sizes, at) for at in updates))
 
 
 def with_accumulation(steps: Steps, blocks: Rows) -> Rows:
     """From the second small batch on the gradients exist all along, and each new one is added and freed."""
-    blocks = blocks.copy()
+    blocks = copied(blocks)
     fresh = (
         of_category(blocks, Category.GRADIENTS) & in_phase(blocks, StepPhase.BACKWARD) & (blocks["born"] >= 0)
     )
@@ -160,4 +161,4 @@ def with_accumulation(steps: Steps, blocks: Rows) -> Rows:
         np.minimum(following - 0.1, blocks["died"][fresh]), blocks["born"][fresh] + 20
     )
     blocks["category"][fresh] = CATEGORIES.index(Category.TEMPORARIES)
-    return np.concatenate([blocks, summed])
+    return copied(blocks, summed)

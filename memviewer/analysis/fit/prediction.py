@@ -147,17 +147,15 @@ class Predictor:
         return self._timelines[key]
 
     def _check(self, changes: Changes) -> None:
-        main = self.recorded.main
-        if unknown := sorted(set(changes.checkpoint) - set(self.classes())):
+        blocks = self.recorded.main.blocks
+        if changes.checkpoint and (unknown := sorted(set(changes.checkpoint) - set(self.classes()))):
             known = ", ".join(self.classes()) or "none"
             raise NotPredictable(f"no module of the class {unknown[0]} ran; the classes that did are {known}")
         if changes.checkpoint and not self.recorded.trains:
             raise NotPredictable("the traced step builds no graph, so checkpointing has nothing to save")
-        passing = main.blocks[of_category(main.blocks, *PASSING)]
-        hidden = passing["bytes"][passing["compiled"] | (passing["operation"] == 0), LIKELY].sum()
-        if (changes.checkpoint or changes.bf16) and hidden > _MOSTLY_VISIBLE * passing["bytes"][
-            :, LIKELY
-        ].sum():
+        passing = blocks["bytes"][:, LIKELY] * of_category(blocks, *PASSING)
+        hidden = passing[blocks["compiled"] | (blocks["operation"] == 0)].sum()
+        if (changes.checkpoint or changes.bf16) and hidden > _MOSTLY_VISIBLE * passing.sum():
             raise NotPredictable("the step's operators are hidden, as by torch.compile; record it uncompiled")
 
     def _rewritten(self, steps: Steps, blocks: Rows, changes: Changes) -> Rows:
@@ -193,7 +191,7 @@ class Predictor:
         for timeline, baseline in zip(self.timelines(changes), self.recorded.baselines, strict=True):
             sizes = timeline.sizes(ratio, case)
             levels = timeline.levels(sizes)
-            passing = timeline.levels(sizes * of_category(timeline.blocks, *PASSING))
+            passing = timeline.levels(sizes * timeline.passes)
             beyond = baseline.unlisted_bytes + self.recorded.untraced(passing, case)
             beyond += error * passing + np.sign(error) * _LEAST_ERROR * levels
             if case == HIGH:

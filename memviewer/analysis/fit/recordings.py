@@ -19,6 +19,7 @@ from memviewer.store.allocator.fold import successors
 from memviewer.store.core.run import Run
 from recorder.format.timeline import Ending
 from recorder.format.traced import EventKind
+from recorder.storage.rows import taken
 
 LONG_TRACE = 100_000
 """Events."""
@@ -62,7 +63,7 @@ def _thinned(trace: StepTrace, device: str) -> StepTrace:
     freed = (trace.kinds[moments] == EventKind.ALLOC) & (following >= 0)
     kept[moments[freed]] = kept[moments[following[freed]]] = False
     kept[: first + 1] = kept[last:] = True
-    return replace(trace, rows=trace.rows[kept])
+    return replace(trace, rows=taken(trace.rows, kept))
 
 
 class RecordedSteps:

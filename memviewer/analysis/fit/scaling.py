@@ -14,6 +14,7 @@ from memviewer.analysis.peak.anatomy import Category, StepPhase
 from memviewer.store.allocator.fold import Mask
 from memviewer.store.core.tables import Rows
 from recorder.format.traced import Mode
+from recorder.storage.rows import copied
 
 CONSTANT, LINEAR, SQUARE = (0, 0, 0), (1, 1, 1), (2, 2, 2)
 """Powers: the least, the likely and the most."""
@@ -24,7 +25,7 @@ _WHOLE = 0.05
 
 def with_powers(steps: Steps, batch: int) -> Rows:
     """The blocks of `steps`, which ran with a batch of this size."""
-    blocks = steps.blocks.copy()
+    blocks = copied(steps.blocks)
     passing = of_category(blocks, *PASSING) & ~in_phase(blocks, StepPhase.OPTIMIZER)
     shapes = _Shapes(steps, batch)
     numbers, which = np.unique(blocks["shape"], return_inverse=True)
@@ -142,7 +143,8 @@ def _other_batches(steps: Steps, blocks: Rows, batch: int) -> Mask:
     calls, (entries, passed) = steps.model_calls, steps.inputs
     if not len(calls) or not len(steps.backward_moments):
         return np.zeros(len(blocks), bool)
-    fits = np.array([batch in steps.shape(one)[:2] for one in blocks["shape"][passed].tolist()], bool)
+    shapes = blocks["shape"][passed]
+    fits = np.isin(shapes, [one for one in np.unique(shapes).tolist() if batch in steps.shape(one)[:2]])
     own = (
         ~steps.trace.has(Mode.GRAD_ENABLED, calls) & np.isin(calls, entries) & ~np.isin(calls, entries[fits])
     )

@@ -19,6 +19,7 @@ from memviewer.store.allocator.fold import Ints, Mask
 from memviewer.store.core.tables import Rows
 from recorder.format.caching import ALIGNMENT
 from recorder.format.traced import BlockRole, EventKind, Mode
+from recorder.storage.rows import taken
 
 Floats = npt.NDArray[np.float64]
 Shape = tuple[int, ...]
@@ -147,7 +148,7 @@ class Steps:
         """Rewrites only add rows, so that a block keeps its number."""
         trace, listed = self.trace, self._listed
         moments = listed["listed"] if self.failure is None else np.append(listed["listed"], self.failure)
-        rows, blocks = trace.rows[moments], np.zeros(len(moments), BLOCK)
+        rows, blocks = taken(trace.rows, moments), np.zeros(len(moments), BLOCK)
         for name in ("born", "died", "category", "phase", "content", "compiled", "module"):
             blocks[name][: len(listed)] = listed[name]
         for name in ("item_bytes", "shape", "operation", "kernel"):

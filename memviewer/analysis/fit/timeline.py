@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from memviewer.analysis.fit.step import HIGH, LIKELY, LOW, Floats, Steps
+from memviewer.analysis.fit.step import HIGH, LIKELY, LOW, PASSING, Floats, Steps, of_category
 from memviewer.analysis.peak.traces import CPU
 from memviewer.store.core.tables import Rows
 from recorder.format.caching import ALIGNMENT
+from recorder.storage.rows import taken
 
 
 class Timeline:
@@ -16,22 +17,23 @@ class Timeline:
     def __init__(self, steps: Steps, blocks: Rows) -> None:
         start = steps.start or 0
         self.steps = steps
-        self.blocks = blocks[(blocks["died"] > start) & (blocks["bytes"][:, HIGH] > 0)]
+        self.blocks = taken(blocks, (blocks["died"] > start) & (blocks["bytes"][:, HIGH] > 0))
         born = np.maximum(self.blocks["born"], start)
         times = np.append(born, np.maximum(self.blocks["died"], born))
         order = np.argsort(times, kind="stable")[: np.isfinite(times).sum()]
         self.times: Floats = times[order]
         self.block_of, self.allocates = order % max(len(self.blocks), 1), order < len(self.blocks)
+        self.passes = of_category(self.blocks, *PASSING)
+        self._signs = np.where(self.allocates, 1.0, -1.0)
         self._bytes, self._power = (np.ascontiguousarray(self.blocks[name].T) for name in ("bytes", "power"))
 
     def sizes(self, ratio: float, case: int = LIKELY) -> Floats:
         """Of each block, with a batch that is `ratio` times the recorded one."""
         # In a smaller batch it is the highest power that gives the lowest size.
         power = self._power[case if ratio >= 1 else HIGH + LOW - case]
-        sizes: Floats = self._bytes[case] * ratio**power
+        sizes: Floats = self._bytes[case] if ratio == 1 else self._bytes[case] * ratio**power
         return sizes if self.steps.device == CPU else np.ceil(sizes / ALIGNMENT) * ALIGNMENT
 
     def levels(self, sizes: Floats) -> Floats:
         """After each event."""
-        changes = sizes[self.block_of]
-        return np.cumsum(np.where(self.allocates, changes, -changes))
+        return np.cumsum(sizes[self.block_of] * self._signs)

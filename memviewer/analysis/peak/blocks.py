@@ -11,6 +11,7 @@ from memviewer.analysis.peak.traces import CPU, StepTrace
 from memviewer.store.allocator.fold import Ints, Mask, successors
 from memviewer.store.core.tables import Rows
 from recorder.format.traced import BlockRole, EventKind, Mode
+from recorder.storage.rows import taken
 
 CATEGORIES, CONTENTS = list(Category), [None, *Content]
 """What the numbers in the columns of those names stand for. `PHASES` is the same for `phase`."""
@@ -97,8 +98,8 @@ class _Classifier:
         self._start = moments[begins]
         self._freed: Mask = following[begins] >= 0
         self._died = np.where(self._freed, moments[following[begins]], len(trace.rows))
-        self._first = trace.rows[self._start]
-        self._last = trace.rows[np.minimum(self._died, len(trace.rows) - 1)]
+        self._first = taken(trace.rows, self._start)
+        self._last = taken(trace.rows, np.minimum(self._died, len(trace.rows) - 1))
         self._older: Mask = self._first["kind"] == EventKind.OLDER
         self._phase = phases(trace, self._start)
         self._role, self._owner = self._roles()
@@ -205,7 +206,7 @@ class _Classifier:
         # Modules on the stack of a backward or an update have only started it.
         blocks["module"][(backward & ~recomputed) | (self._phase == PHASES.index(StepPhase.OPTIMIZER))] = 0
         origins = np.where(self._older, -1, self._trace.forward_calls(self._start))
-        found, calls = origins >= 0, self._trace.rows[origins[origins >= 0]]
+        found, calls = origins >= 0, taken(self._trace.rows, origins[origins >= 0])
         own = ~recomputed[found]
         for name in ("module", "stack"):
             blocks[name][found & ~recomputed] = calls[name][own]

@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from memviewer.store.core.tables import Rows
+from recorder.storage.rows import copied
 
 
 class Restarts:
@@ -35,6 +36,6 @@ class Restarts:
             if {"process", step, time} <= set(names):
                 early = self.before(rows["process"], rows[time]) & (rows[step] > 0)
                 if early.any():
-                    rows = rows.copy()
+                    rows = copied(rows)
                     rows[step][early] = 0
         return rows
