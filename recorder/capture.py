@@ -44,7 +44,7 @@ class Capture:
     one that does.
     """
 
-    def __init__(self, options: Options, start: str = "exec", allowance: float = 2.0) -> None:
+    def __init__(self, options: Options, start: str = "exec", schedule: Schedule | None = None) -> None:
         self.options = options
         self.pid = os.getpid()
         self.role = "main" if options.main_pid in (None, self.pid) else "child"
@@ -71,7 +71,7 @@ class Capture:
         self._sampling = False
         self._samples = 0
         self._paused_seconds = 0.0
-        self._schedule = Schedule(self.began, allowance)
+        self._schedule = schedule or Schedule(self.began)
         self._journal = Journal(options.spool, warn)
         self._sources = SourceLines()
         self._process: dict[str, Any] = {"time": self.began, "pid": self.pid, "parent_pid": os.getppid()}

@@ -13,6 +13,8 @@ from .capture import LAST_CHANCE, Capture
 from .launch import environment
 from .launch.options import Options
 from .probes.base import Row
+from .probes.host import HostMemory
+from .probes.schedule import Schedule
 from .registry import PROBES, TORCH_PROBES
 from .runtime.frames import OWN_FOLDER, is_user_file
 from .runtime.imports import ImportWatcher
@@ -32,16 +34,13 @@ _QUICK_READINGS, _QUICK_SECONDS = 5, 12.0
 _HANDOVER = 0.02
 """Seconds from the start of a tick in which a step lets it finish. After that the step is queued."""
 _QUICK_TRIES, _STUCK = 5, 25
-_ALLOWANCE = 2.0
-# Each forked child gets less than the one before, since a DataLoader starts new workers every epoch.
-_FORKS_IN_FULL = 8
 
 
 class Session(Capture):
     """It installs nothing until `begin`, so that a fork at any moment finds a session that it can forget."""
 
-    def __init__(self, options: Options, start: str = "exec", allowance: float = _ALLOWANCE) -> None:
-        super().__init__(options, start, allowance)
+    def __init__(self, options: Options, start: str = "exec", schedule: Schedule | None = None) -> None:
+        super().__init__(options, start, schedule)
         self.hooks: StepHooks | None = None
         self.leaving = False
         self.first_fork = next(_forks)
@@ -107,6 +106,7 @@ class Session(Capture):
         self._count_step(source, step, now := time.time())
         schedule = self._schedule
         if step >= schedule.next_step:
+            self._notice_own_growth()
             if schedule.due_at_step(step, now) or (
                 schedule.may_hurry(step, now) and self.each_probe("wants_sample")
             ):
@@ -114,6 +114,10 @@ class Session(Capture):
             self.loop.stop_backward = schedule.awaits_backward(step)
         if self._wanted:
             self._take_wanted()
+
+    def _notice_own_growth(self) -> None:
+        if self._schedule.waits and (memory := self.find(HostMemory)) and memory.has_grown:
+            self._schedule.waits = False
 
     def _count_step(self, source: str, step: int, now: float) -> None:
         if source != self._source:
@@ -220,6 +224,7 @@ class Session(Capture):
             return
         self.last_duration = math.nan
         self.each_probe("on_step", now)
+        self._notice_own_growth()
         if self._schedule.due_on_timer(self.step, now, self._stepped, self.step_seconds) and not _importing():
             self.sample("timer")
 
@@ -337,7 +342,7 @@ def _succeed(parent: Session) -> None:
     parent.forget()
     if not parent.leaving:
         forks = next(_forks) - parent.first_fork - 1
-        Session(parent.options, "fork", _ALLOWANCE * min(1.0, _FORKS_IN_FULL / forks) ** 2).begin()
+        Session(parent.options, "fork", Schedule.of_fork(time.time(), forks)).begin()
 
 
 _forks = itertools.count()

@@ -17,6 +17,9 @@
 #error "the allocation hook knows the relocations of x86-64 and AArch64"
 #endif
 
+#define MOST_SLOTS 4 /* a symbol has one for calls and one for its address */
+#define MOST_FOUND 64
+
 typedef struct {
     const char *const *libraries;
     const char *symbol;
@@ -31,6 +34,18 @@ typedef struct {
     uintptr_t read_only_start, read_only_end; /* the pages that it protected after relocating */
     uintptr_t tags[DT_NUM];                   /* values of the dynamic section */
 } Library;
+
+/* The slots for one symbol in one library. Finding them takes milliseconds, which each forked worker would
+ * pay again. The GIL guards these, and torch's libraries are never unloaded. */
+typedef struct {
+    uintptr_t base;
+    const char *symbol;
+    size_t count;
+    uintptr_t slots[MOST_SLOTS];
+} Found;
+
+static Found found[MOST_FOUND];
+static size_t found_count;
 
 static uintptr_t page_of(uintptr_t address) { return address & ~((uintptr_t)getpagesize() - 1); }
 
@@ -48,19 +63,27 @@ static bool write_slot(const Library *library, uintptr_t slot, void *target) {
     return !read_only || mprotect(page, getpagesize(), PROT_READ) == 0;
 }
 
-static void patch_relocations(const Library *library, int table_tag, int size_tag, Request *request) {
+static void search_relocations(const Library *library, int table_tag, int size_tag, Found *result) {
     const Elf64_Rela *relocations = tag_address(library, table_tag);
     const Elf64_Sym *symbols = tag_address(library, DT_SYMTAB);
     const char *names = tag_address(library, DT_STRTAB);
     for (size_t at = 0; at < library->tags[size_tag] / sizeof *relocations; at++) {
         uint64_t info = relocations[at].r_info;
         if (!IS_SLOT(ELF64_R_TYPE(info))) continue;
-        if (strcmp(names + symbols[ELF64_R_SYM(info)].st_name, request->symbol) != 0) continue;
-        if (write_slot(library, library->base + relocations[at].r_offset, request->target))
-            request->patched++;
-        else
-            request->failed = true;
+        if (strcmp(names + symbols[ELF64_R_SYM(info)].st_name, result->symbol) != 0) continue;
+        if (result->count < MOST_SLOTS) result->slots[result->count] = library->base + relocations[at].r_offset;
+        result->count++;
     }
+}
+
+static Found slots_of(const Library *library, const char *symbol) {
+    for (size_t at = 0; at < found_count; at++)
+        if (found[at].base == library->base && strcmp(found[at].symbol, symbol) == 0) return found[at];
+    Found result = {library->base, symbol};
+    search_relocations(library, DT_JMPREL, DT_PLTRELSZ, &result);
+    search_relocations(library, DT_RELA, DT_RELASZ, &result);
+    if (found_count < MOST_FOUND) found[found_count++] = result;
+    return result;
 }
 
 static bool is_named(const char *path, const char *name) {
@@ -68,8 +91,9 @@ static bool is_named(const char *path, const char *name) {
     return strncmp(slash ? slash + 1 : path, name, strlen(name)) == 0;
 }
 
-static int patch_library(struct dl_phdr_info *info, size_t size, void *request) {
-    const char *const *name = ((Request *)request)->libraries;
+static int patch_library(struct dl_phdr_info *info, size_t size, void *argument) {
+    Request *request = argument;
+    const char *const *name = request->libraries;
     while (*name && !is_named(info->dlpi_name, *name)) name++;
     if (!*name) return 0;
     Library library = {.base = info->dlpi_addr};
@@ -84,8 +108,13 @@ static int patch_library(struct dl_phdr_info *info, size_t size, void *request) 
                 if (entry->d_tag < DT_NUM) library.tags[entry->d_tag] = entry->d_un.d_val;
         }
     }
-    patch_relocations(&library, DT_JMPREL, DT_PLTRELSZ, request);
-    patch_relocations(&library, DT_RELA, DT_RELASZ, request);
+    Found known = slots_of(&library, request->symbol);
+    for (size_t at = 0; at < known.count; at++) {
+        if (at < MOST_SLOTS && write_slot(&library, known.slots[at], request->target))
+            request->patched++;
+        else
+            request->failed = true;
+    }
     return 0;
 }
 

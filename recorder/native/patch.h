@@ -6,7 +6,7 @@
 void *patch_find(const char *symbol);
 
 /* Point the slots for `symbol` in `libraries`, a list that ends with NULL, at `target`. Gives their number,
- * or -1 if one could not be written. */
+ * or -1 if one could not be written. `symbol` must be a literal: it is kept. */
 int patch_slots(const char *const *libraries, const char *symbol, void *target);
 
 #endif

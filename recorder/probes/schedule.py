@@ -4,22 +4,32 @@ from __future__ import annotations
 
 import math
 
-_SHARE = 0.01
+_ALLOWANCE, _SHARE = 2.0, 0.01
+_FORKS_IN_FULL = 8
 _WIDENING = 0.15
 _LONGEST_PAUSE = 300.0
 _SHORTEST_SEARCH, _LONGEST_SEARCH = 0.25, 1.0
 # The allowance is handed out over this many doublings of the step count, so that some is left for later.
 _DOUBLINGS = 9
+_YOUTH = 5.0
+"""Seconds for which a schedule that `waits` gets nothing of its allowance."""
 
 
 class Schedule:
-    def __init__(self, now: float, allowance: float = 2.0) -> None:
+    def __init__(self, now: float, allowance: float = _ALLOWANCE, waits: bool = False) -> None:
         self._began, self._allowance = now, allowance
+        self.waits = waits
+        """For a process that may soon be gone again. Clear it when the process grows."""
         self._spent = 0.0
         self._cost = self._latest = 0.01
         self._next_backward = 0
         self._last_time = now
         self.restart()
+
+    @classmethod
+    def of_fork(cls, now: float, number: int) -> Schedule:
+        """Each child gets less than the one before, since a DataLoader starts new workers every epoch."""
+        return cls(now, _ALLOWANCE * min(1.0, _FORKS_IN_FULL / number) ** 2, waits=number > _FORKS_IN_FULL)
 
     def restart(self, final: bool = False) -> None:
         """The step count starts again. Unless it is `final`, it may again, so less is spent on it."""
@@ -32,6 +42,8 @@ class Schedule:
         self._next_backward = min(self._next_backward, 2)
 
     def _left(self, step: int, now: float) -> float:
+        if self.waits and 0 <= now - self._began < _YOUTH:
+            return 0.0
         progress = max(math.log2(step + 1), self._timed / 4)
         released = self._before + (self._allowance - self._before) * min(1.0, (1 + progress) / _DOUBLINGS)
         return released + _SHARE * (now - self._began) - self._spent
