@@ -75,6 +75,9 @@ def mark(
 def take_cpu_peak() -> tuple[int, int]:
     """The peak of CPU bytes since the last call, with torch's mappings, and how much those add to it."""
 
+def is_mapped(address: int) -> bool:
+    """Whether it lies in a file or shared memory that torch has mapped since the step log was opened."""
+
 def drain_trace(
     zero: int, most: int, /
 ) -> tuple[bytes, list[int], list[str], list[tuple[int, int, int, str]]]:

@@ -122,6 +122,15 @@ static PyObject *take_cpu_peak(PyObject *module, PyObject *unused) {
     return Py_BuildValue("KK", peak, mapped);
 }
 
+static PyObject *is_mapped(PyObject *module, PyObject *argument) {
+    uint64_t address = PyLong_AsUnsignedLongLongMask(argument);
+    if (PyErr_Occurred()) return NULL;
+    hook_lock();
+    uint64_t mapping = step_log_mapping_at(address);
+    hook_unlock();
+    return PyBool_FromLong(mapping != 0);
+}
+
 static PyObject *as_string(uint32_t number) {
     const char *text = names_get_text(number);
     return PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "replace");
@@ -256,6 +265,7 @@ static PyMethodDef functions[] = {
     {"assign", assign, METH_VARARGS},
     {"mark", mark, METH_VARARGS},
     {"take_cpu_peak", take_cpu_peak, METH_NOARGS},
+    {"is_mapped", is_mapped, METH_O},
     {"drain_trace", drain_trace, METH_VARARGS},
     {"instances", instances, METH_VARARGS},
     {NULL},

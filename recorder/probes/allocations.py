@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from .. import native
@@ -93,10 +94,16 @@ class Allocations(Probe):
 
     def on_sample(self, sample: Sample) -> None:
         sample.summary["stacks_sampled"] = int(self._sampled)
+
+    def count_older(self, sample: Sample, blocks: Iterable[tuple[int, float]]) -> None:
+        """From the sample's rows of `usage`, and the address and bytes of each CPU block behind them."""
         older, live = self.older, self.live_bytes()
         if older != 0 and live is not None and (older is None or sample.summary.get("complete")):
             rows = [row for row in sample.tables.get("usage", ()) if row["device"] == "cpu"]
-            unseen = max(sum(row[category] for row in rows for category in CATEGORIES) - live, 0)
+            hook = self.hook
+            mapped = sum(size for at, size in blocks if not hook.find(at) and hook.is_mapped(at))
+            found = sum(row[category] for row in rows for category in CATEGORIES)
+            unseen = max(round(found - live - mapped), 0)
             Allocations.older = unseen if older is None else min(older, unseen)  # They can only be freed.
 
     def forget(self) -> None:

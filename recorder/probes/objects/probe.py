@@ -269,6 +269,9 @@ class Objects(Probe):
         rows.add_storages(sample, storages, numbers)
         rows.add_drawings(sample, self._graphs.drawings, numbers)
         sample.summary["complete"] = int(search.complete)
+        if allocations := self.host.find(Allocations):
+            on_cpu = ((s.address, s.size * s.weight) for s in storages if s.device == "cpu")
+            allocations.count_older(sample, on_cpu)
         if sample.trigger == "step":
             self._highest = max(self._highest, self._allocated(set()).get("cpu", 0))
             if self._graphs.unsure or trends.newly_rising():
