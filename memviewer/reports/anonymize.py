@@ -19,7 +19,7 @@ from memviewer.store.core.run import Run
 from memviewer.store.core.tables import Rows, Tables
 
 _SAFE_FACTS = re.compile(
-    r"python|torch|cuda|memviewer|platform|cores|cpu_quota|like_runs|attach|detached"
+    r"python|torch|cuda|memviewer|platform|cores|cpu_quota|cpu_lacks_bf16|like_runs|attach|detached"
     r"|env\.(PYTORCH_\w+|MALLOC_\w+|\w*(RANK|SIZE|THREADS))"
 )
 # Words of the format itself, which stay even for a user called `user` on a host called `main`.

@@ -1,4 +1,4 @@
-"""The memory and CPU use of another process, and the limits that it runs under."""
+"""The memory and CPU use of another process, and the machine and limits that it runs under."""
 
 from __future__ import annotations
 
@@ -55,6 +55,12 @@ def parent_and_name(pid: int) -> tuple[int | None, str]:
         process = psutil.Process(pid)
         return process.ppid(), process.name()
     return None, ""
+
+
+def lacks_bf16() -> bool:
+    """Whether the processor has none of the instructions with which oneDNN computes in bfloat16."""
+    flags = set(read_text("/proc/cpuinfo").partition("\n\n")[0].split())
+    return bool(flags) and flags.isdisjoint(("avx512bw", "avx_ne_convert", "bf16"))
 
 
 class MemoryGroup(NamedTuple):

@@ -17,6 +17,7 @@ from ..storage.live import LiveFile, cause
 from ..storage.repack import repack
 from ..storage.replay import recover
 from ..storage.zooming import Zoomer
+from ..system.outside import lacks_bf16
 from .preview import Preview
 from .watching import Paced, Watcher
 
@@ -33,7 +34,8 @@ class RecordingWriter:
         self._folder = os.open(self._spool, os.O_RDONLY)
         self._journals, self._zoomer = JournalReader(self._spool), Zoomer()
         self._watcher = Watcher(self._journals)
-        self._journals.obey({"info": {"host": owner.host, "user": _user(), "spool": self._spool}})
+        facts = {"host": owner.host, "user": _user(), "spool": self._spool}
+        self._journals.obey({"info": {**facts, "cpu_lacks_bf16": str(int(lacks_bf16()))}})
         self._file = LiveFile(spools.live_of(output), owner.recording)
         chosen = os.path.exists(os.path.join(spools.claim_of(output), spools.CHOSEN))
         self._preview = Preview(output) if chosen else None

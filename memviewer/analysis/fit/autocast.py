@@ -22,12 +22,15 @@ from memviewer.store.core.tables import Rows
 from recorder.storage.rows import copied
 
 _SOON = 0.01
+_UNFOLDED = 1.5
+"""Patches that take less than this many times their input are single pixels, which need no copy."""
 
 
 class _Rewrite:
     def __init__(self, steps: Steps, blocks: Rows) -> None:
         self._steps, self._blocks = steps, copied(blocks)
         self._full = operators.FLOAT32_ON_CPU if steps.device == CPU else operators.FLOAT32_ON_CUDA
+        self._unfolds = steps.device == CPU and steps.trace.run.info().get("cpu_lacks_bf16") == "1"
         self._born, self._died, self._elements, self._origin, self._freed_by = (
             blocks[name].tolist() for name in ("born", "died", "elements", "origin", "freed_by")
         )
@@ -57,6 +60,10 @@ class _Rewrite:
         self._backward_end = dict(zip(calls[order].tolist(), times[order].tolist(), strict=True))
         self._backward_start = dict(
             zip(calls[order[::-1]].tolist(), times[order[::-1]].tolist(), strict=True)
+        )
+        made = self._backward
+        self._last_made = dict(
+            zip(blocks["origin"][made].tolist(), blocks["born"][made].tolist(), strict=True)
         )
         trains = backward & (of_category(blocks, Category.GRADIENTS) | blocks["weight_like"])
         self._trains = set(blocks["origin"][trains].tolist())
@@ -131,6 +138,8 @@ class _Rewrite:
             self._cast([source, *saved], made, True, keeps)
             if name in operators.WITH_WEIGHTS:
                 self._cast_weights(end, made, module, source)
+            if name in operators.CONVOLUTIONS and self._unfolds:
+                self._unfold(end, made[-1], module, source)
         else:
             source = given if given >= 0 else self._source(made)
             half = source >= 0 and self._half[source] and name not in operators.MADE_ANEW
@@ -187,6 +196,18 @@ class _Rewrite:
         if source >= 0 and len(shape) == 2:  # a tied weight, which another module owns
             size = 4 * shape[1] * self._elements[source] // shape[0]
         self._weights.append((made[0], module, size / 2, end, self._backward_end.get(end, end)))
+
+    def _unfold(self, end: float, result: int, module: int, source: int) -> None:
+        """With no kernel for bfloat16, a convolution copies out its input's patches, also in backward."""
+        channels = (*self._steps.shape(self._blocks["shape"][result]), 0, 0)[1]
+        patch = self._owned.get(module, 0) // 4 // max(channels, 1)
+        size = 2 * patch * self._elements[result] / max(channels, 1)
+        if source < 0 or size <= _UNFOLDED * 2 * self._elements[source]:
+            return
+        self._added.append((result, size, self._born[result] - _SOON / 2, end + _SOON / 2, -1, 2))
+        if end in self._trains and end in self._last_made:
+            start = self._last_made[end]
+            self._added.append((result, size, start, start + _SOON, -1, 2))
 
     def _convert_backward(self) -> None:
         """A gradient is computed in its call's type, and handed on in that of the input it is for."""

@@ -10,6 +10,7 @@ WITH_WEIGHTS = RECURRENT | _names(
     "linear addmm conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution prelu "
     "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell"
 )
+CONVOLUTIONS = _names("conv1d conv2d conv3d convolution")
 COPIES = _names("clone contiguous reshape flatten cat stack to _to_copy index gather repeat embedding")
 MADE_ANEW = _names("embedding zeros ones full empty randn rand arange tensor eye to")
 """Their type does not follow that of an activation."""

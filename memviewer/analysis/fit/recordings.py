@@ -56,7 +56,7 @@ def _thinned(trace: StepTrace, device: str) -> StepTrace:
     if not last < moments[levels.argmax()] < ends[-1]:
         return trace
     kept = np.ones(len(trace.rows), bool)
-    kept[trace.where(EventKind.NODE, EventKind.ENTER, EventKind.INPUT)] = False
+    kept[trace.where(EventKind.NODE)] = False
     moments = trace.where(EventKind.ALLOC, EventKind.FREE)
     moments = moments[(first < moments) & (moments < last)]
     following = successors(trace.rows["address"][moments])
