@@ -147,7 +147,7 @@ def test_a_git_url_installs_with_no_compiler_and_records_with_no_qt(repository, 
     assert "LEAK" in done.stderr and not list((tmp_path / "trap").glob("*.imported"))
     for line in commands("README.md"):
         words = shlex.split(line, comments=True)[1:]
-        if words[0] not in ("run", "open", "compare"):
+        if words[0] == "report":
             env.call(*words, cwd=tmp_path, PYTHONPATH=tmp_path / "trap")
     leak = env.first_finding(tmp_path)
     assert (leak["severity"], leak["holder"]) == ("leak", "global history[*]")

@@ -49,7 +49,8 @@ def test_the_readme_leads_from_a_leak_to_a_confirmed_fix(tmp_path):
         if "after your fix" in line:
             write_script(tmp_path, LEAKY.replace("*agent.saved_actions, ", ""))
         done = run_as_written(line, tmp_path)
-    assert "FIXED" in done.stdout
+        assert "compare" not in line or "FIXED" in done.stdout
+    assert "run.1.h5 run.h5" in "".join(commands("README.md"))
 
 
 @pytest.mark.full

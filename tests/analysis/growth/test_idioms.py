@@ -136,14 +136,17 @@ RECURRENT = """
 
 
 EVALUATION = """
-    import torch
+    import time, torch
     from recorder import Recorder
     model = torch.nn.Sequential(torch.nn.Linear(64, 4096), torch.nn.Tanh())
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     def evaluate():
-        total = 0
+        total, batches, began = 0, 0, time.monotonic()
         for _ in range(8):
-            total += model(torch.randn(256, 64)).mean()
+            time.sleep(0.1)
+            while batches < (time.monotonic() - began) * 50:  # At one pace, however busy the machine is.
+                total += model(torch.randn(32, 64)).mean()
+                batches += 1
             Recorder().start().snapshot()
     for step in range(40):
         model(torch.randn(2, 64)).sum().backward()
