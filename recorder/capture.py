@@ -86,6 +86,8 @@ class Capture:
         if row != self._process:
             self._process = row
             self.write("processes", row)
+            if (worker := identity.worker()) is not None:
+                self.describe([("worker", str(worker))])
 
     def describe(self, facts: Iterable[tuple[str, str]]) -> None:
         self.write("info", *({"key": key, "value": value} for key, value in facts))

@@ -11,7 +11,6 @@ import numpy.typing as npt
 
 from memviewer.analysis.common.holder_tree import HolderNode
 from memviewer.store.core.run import Run
-from memviewer.store.core.tables import Rows
 from recorder.format import Frame
 
 
@@ -69,17 +68,4 @@ def by_holder(run: Run, roots: Iterable[HolderNode], growth: bool = False) -> Fl
             node.holder, node.user = holder.path, run.text(holder.row["origin"]) != "library"
             waiting.extend((node, child) for child in holder.children)
     root.bytes = sum(node.bytes for node in root.children.values())
-    return root
-
-
-def by_module(run: Run, storages: Rows) -> Flame:
-    """Down the module names, and then by category."""
-    root = Flame("All", int(storages["bytes"].sum()))
-    for module, category, size in storages[["module", "category", "bytes"]].tolist():
-        node = root
-        for part in run.text(module).split(".") if module else ["in no module"]:
-            node = node.child(part, size)
-            node.user = bool(module)
-        name = run.text(category) or "other"
-        node.child(name, size, f" {name}").user = False
     return root

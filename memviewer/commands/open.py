@@ -6,7 +6,8 @@ import argparse
 
 from memviewer.commands.sources import HELP, add_options, output
 from memviewer.common.errors import MemviewerError
-from memviewer.gui.launch import VIEWS, show
+from memviewer.gui.launch import show
+from memviewer.gui.model.views import NAMES
 
 EXAMPLES = """examples:
   memviewer open run.h5                         a finished or a growing recording
@@ -22,9 +23,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("sources", nargs="*", metavar="SOURCE", help=HELP)
     parser.add_argument(
         "--view",
-        choices=VIEWS,
+        choices=NAMES,
         metavar="VIEW",
-        help=f"start on one of {', '.join(VIEWS)} (default: the evidence for the first finding)",
+        help=f"start on one of {', '.join(NAMES)} (default: the evidence for the first finding)",
     )
     parser.add_argument("--screenshot", metavar="OUT.png", help="save a picture of the window and exit")
     add_options(parser)

@@ -6,7 +6,6 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from PySide6.QtCore import QBuffer, QEvent, QEventLoop, QSettings, QTimer, qInstallMessageHandler
 from PySide6.QtGui import QFontDatabase
@@ -14,6 +13,7 @@ from PySide6.QtWidgets import QApplication
 
 from memviewer.common.errors import MemviewerError
 from memviewer.gui.arenas import share_one_arena
+from memviewer.gui.export import write_file
 from memviewer.gui.model.opening import Request
 from memviewer.gui.preferences import Preferences
 from memviewer.gui.window import SIZE, Window
@@ -47,10 +47,7 @@ def settle(window: Window) -> None:
 def save_picture(window: Window, path: str) -> None:
     buffer = QBuffer()
     window.grab().save(buffer, "PNG", 0)
-    try:
-        Path(path).write_bytes(buffer.data().data())
-    except OSError as error:
-        raise MemviewerError(f"cannot write {path}: {error.strerror or error}") from None
+    write_file(path, buffer)
 
 
 def run(request: Request, screenshot: str | None) -> None:

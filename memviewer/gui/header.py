@@ -7,9 +7,11 @@ import itertools
 from memviewer.analysis import overview
 from memviewer.analysis.common.process_groups import group_processes, process_label
 from memviewer.gui.core.session import OpenRuns
+from memviewer.gui.export import copy_markdown
 from memviewer.gui.model.state import View
 from memviewer.gui.model.subject import Subject, describe_run
-from memviewer.gui.model.text import literal
+from memviewer.gui.model.text import literal, shortened
+from memviewer.gui.model.verdict import report_text
 from memviewer.gui.widgets.controls import Bar, Caption, Choice, button, label
 from memviewer.gui.widgets.feed import Feed
 from memviewer.store import control
@@ -51,7 +53,7 @@ class Header(Bar):
         self._session = session
         self._shown: object = None
         self._sample_numbers = itertools.count(1)
-        self.name = label(literal(session.runs[0].name)[-60:], "strong")
+        self.name = label(shortened(literal(session.runs[0].name), 32, len), "strong")
         self.run = Choice("The run to look at; the others are dashed lines", lambda run: session.choose(run))
         self.process = Choice("Process", lambda index: session.choose(process=index))
         self.device = Choice("Device", lambda name: session.choose(device=name))
@@ -59,9 +61,17 @@ class Header(Bar):
         self.sample = button("Sample now", self.sample_now, "Ask the running program for a deep sample (N)")
         self.follow = button("", self.toggle_following, "Keep the newest step in view (L)")
         self.follow.setCheckable(True)
-        peak = button("Go to peak", session.go_to_peak, "Put the cursor where memory was highest (P)")
+        self.peak = button("Go to peak", session.go_to_peak, "Put the cursor where memory was highest (P)")
+        self.report = button(
+            "Copy report", self.copy_report, "As Markdown, for an issue or a chat (Ctrl+Shift+C)"
+        )
+        self.compare = button(
+            "Compare with…", session.comparison_asked.emit, "Set another run beside this one"
+        )
         self.lead(self.name, self.run, self.process, self.device, self.axis)
-        self.add(self.sample, self.follow, peak)
+        self.add(self.sample, self.follow, self.peak, self.report, self.compare)
+        for choice in (self.run, self.process):
+            choice.setMaximumWidth(210)
         self.name.setVisible(len(session.runs) == 1)
         self.sample.setEnabled(False)
         Feed(
@@ -73,6 +83,9 @@ class Header(Bar):
             self.status.say,
         )
         session.state.listen(self._update)
+
+    def copy_report(self) -> None:
+        copy_markdown(self._session, report_text)
 
     def toggle_following(self) -> None:
         state = self._session.state
@@ -100,17 +113,18 @@ class Header(Bar):
 
     def _update(self, view: View) -> None:
         subject = view.subject
-        if self._shown == (shown := (subject, view.axis, view.following, view.findings)):
+        if self._shown == (shown := (subject, view.axis, view.following, view.findings, view.pair)):
             return
         self._shown = shown
-        sides = ["after: ", "before: "] if self._session.request.compare else itertools.repeat("")
-        self.run.offer(
-            [(side + run.name, run) for side, run in zip(sides, self._session.runs, strict=False)],
-            subject.run,
-        )
+        compared = view.pair if view.pair and self._session.request.compare else ()
+        sides = dict(zip(compared, ("before: ", "after: "), strict=False))
+        self.run.offer([(sides.get(run, "") + run.name, run) for run in self._session.runs], subject.run)
         self.process.offer(_processes(view), subject.index)
         self.device.offer([(name, name) for name in subject.devices], subject.device)
-        self.axis.offer([(_AXES[axis], axis) for axis in subject.offered_axes], view.axis)
+        self.axis.offer(
+            [(_AXES[axis].replace("step", subject.step_noun), axis) for axis in subject.offered_axes],
+            view.axis,
+        )
         for choice in (self.run, self.process, self.device, self.axis):
             choice.setVisible(choice.count() > 1)
         self.sample.setVisible(subject.live)

@@ -9,6 +9,7 @@ from PySide6.QtWidgets import QApplication, QDialog, QGridLayout, QInputDialog, 
 
 from memviewer.common.errors import MemviewerError
 from memviewer.gui.model.text import parse_place
+from memviewer.gui.model.views import TIMELINE
 from memviewer.gui.widgets.controls import label
 from memviewer.gui.workspace import Workspace
 
@@ -17,6 +18,8 @@ class Command(NamedTuple):
     text: str
     keys: tuple[str, ...]
     do: Callable[[Workspace], object]
+    live: bool = False
+    """It needs a run that is still being recorded."""
 
 
 def _go_to(space: Workspace) -> None:
@@ -41,14 +44,14 @@ def _go_to(space: Workspace) -> None:
 def _clear(space: Workspace) -> None:
     if isinstance(box := QApplication.focusWidget(), QLineEdit):
         box.clear()
-        space.timeline.setFocus()
+        space.charts.take_focus()
     else:
         space.session.state.clear()
 
 
 def _search(space: Workspace) -> None:
-    panel = space.panels.get(space.session.state.view.panel)
-    if panel is not None and (box := panel.findChild(QLineEdit)) is not None:
+    name = space.session.state.view.panel
+    if name != TIMELINE and (box := space.panel(name).findChild(QLineEdit)) is not None:
         box.setFocus()
 
 
@@ -59,15 +62,15 @@ def _next_axis(space: Workspace) -> None:
 
 
 NAVIGATION = (
-    Command("Zoom in", ("W",), lambda space: space.session.state.zoom(0.7)),
-    Command("Zoom out", ("S",), lambda space: space.session.state.zoom(1 / 0.7)),
-    Command("Pan left", ("A",), lambda space: space.session.state.pan(-0.15)),
-    Command("Pan right", ("D",), lambda space: space.session.state.pan(0.15)),
-    Command("Fit the dragged range, or all", ("F",), lambda space: space.session.state.fit()),
+    Command("Zoom in", ("W",), lambda space: space.charts.mover.zoom(0.7)),
+    Command("Zoom out", ("S",), lambda space: space.charts.mover.zoom(1 / 0.7)),
+    Command("Pan left", ("A",), lambda space: space.charts.mover.pan(-0.15)),
+    Command("Pan right", ("D",), lambda space: space.charts.mover.pan(0.15)),
+    Command("Fit the dragged range, or all", ("F",), lambda space: space.charts.mover.fit()),
     Command("Previous deep sample or event", (",",), lambda space: space.session.state.neighbour(-1)),
     Command("Next deep sample or event", (".",), lambda space: space.session.state.neighbour(1)),
-    Command("One step back", ("[",), lambda space: space.session.state.step(-1)),
-    Command("One step on", ("]",), lambda space: space.session.state.step(1)),
+    Command("One step back", ("[",), lambda space: space.charts.mover.step(-1)),
+    Command("One step on", ("]",), lambda space: space.charts.mover.step(1)),
     Command("Start or end a range at the cursor", ("M",), lambda space: space.session.state.anchor()),
     Command("Go to a step, time or event…", ("G",), _go_to),
     Command("Go to the peak", ("P",), lambda space: space.session.go_to_peak()),
@@ -76,12 +79,13 @@ NAVIGATION = (
     Command("Clear the range, then the selection", ("Esc",), _clear),
     Command("Back", ("Alt+Left",), lambda space: space.session.state.travel(back=True)),
     Command("Forward", ("Alt+Right",), lambda space: space.session.state.travel(back=False)),
-    Command("Follow the live run", ("L",), lambda space: space.header.toggle_following()),
-    Command("Sample now", ("N",), lambda space: space.header.sample_now()),
+    Command("Follow the live run", ("L",), lambda space: space.header.toggle_following(), True),
+    Command("Sample now", ("N",), lambda space: space.header.sample_now(), True),
 )
 _BESIDES = (
-    ("1 to 9", "Choose a view"),
-    ("Ctrl+C", "Copy a table's rows"),
+    ("1 to 4", "Choose a view, and again its next pane"),
+    ("T", "Show all lanes"),
+    ("Ctrl+C", "Copy the selected rows or text, or else the finding"),
     ("Click", "Set the cursor, or pin what is under the pointer"),
     ("Drag", "Choose a range; every view then shows its change"),
     ("Wheel", "Zoom"),

@@ -11,18 +11,6 @@ from functools import cache
 
 from memviewer.common.errors import MemviewerError
 
-VIEWS = (
-    "timeline",
-    "leaks",
-    "graphs",
-    "flame",
-    "fragmentation",
-    "lifetimes",
-    "addresses",
-    "ledger",
-    "processes",
-)
-
 _OFFSCREEN_PACKAGES = "libegl1 libgl1 libdbus-1-3 libfontconfig1 libglib2.0-0 libxkbcommon0 fonts-dejavu-core"
 _X11_PACKAGES = (
     "libxcb-cursor0 libxcb-icccm4 libxcb-image0 libxcb-keysyms1 libxcb-randr0 libxcb-render-util0 "

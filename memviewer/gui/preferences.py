@@ -6,7 +6,9 @@ import os
 from collections.abc import Iterable
 
 from PySide6.QtCore import QByteArray, QSettings
-from PySide6.QtWidgets import QSplitter, QWidget
+from PySide6.QtWidgets import QWidget
+
+from memviewer.gui.widgets.controls import Splitter
 
 _MOST_RECENT = 8
 
@@ -54,8 +56,24 @@ class Preferences:
 
     def keep_splitters(self, parent: QWidget) -> None:
         """Restore their sizes now, and save them whenever the user moves one."""
-        for splitter in parent.findChildren(QSplitter):
-            key = f"splitters/{splitter.objectName()}"
+        for splitter in parent.findChildren(Splitter):
+            key = f"layout/{splitter.objectName()}"
             if isinstance(saved := self._get(key), QByteArray):
                 splitter.restoreState(saved)
             splitter.splitterMoved.connect(lambda *_, key=key, one=splitter: self._set(key, one.saveState()))
+
+    def reset_splitters(self, parent: QWidget) -> None:
+        if self._settings is not None:
+            self._settings.remove("layout")
+        for splitter in parent.findChildren(Splitter):
+            splitter.reset()
+
+    @property
+    def command(self) -> tuple[str, str]:
+        """The last that was recorded, and its folder."""
+        return str(self._get("command") or ""), str(self._get("folder") or os.getcwd())
+
+    @command.setter
+    def command(self, both: tuple[str, str]) -> None:
+        self._set("command", both[0])
+        self._set("folder", both[1])

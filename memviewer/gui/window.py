@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from PySide6.QtCore import QSize
+from PySide6.QtCore import QSize, Qt
 from PySide6.QtGui import (
     QAction,
     QActionGroup,
@@ -14,24 +15,42 @@ from PySide6.QtGui import (
     QDropEvent,
     QGuiApplication,
     QKeySequence,
+    QShowEvent,
 )
-from PySide6.QtWidgets import QFileDialog, QMainWindow, QStackedWidget, QWidget
+from PySide6.QtWidgets import (
+    QApplication,
+    QFileDialog,
+    QMainWindow,
+    QPlainTextEdit,
+    QStackedWidget,
+    QTextEdit,
+    QWidget,
+)
 
+from memviewer.attach import targets
+from memviewer.common.errors import MemviewerError
+from memviewer.gui.console import Console
 from memviewer.gui.core import theme
 from memviewer.gui.core.jobs import Jobs
 from memviewer.gui.core.session import OpenRuns
+from memviewer.gui.export import copy_markdown, save_charts
 from memviewer.gui.keys import NAVIGATION, list_keys
-from memviewer.gui.model.demo import record_demo
+from memviewer.gui.model import programs
 from memviewer.gui.model.opening import Request, open_subjects
 from memviewer.gui.model.subject import Subject
 from memviewer.gui.model.text import literal
+from memviewer.gui.model.verdict import finding_text
+from memviewer.gui.model.views import PANES
 from memviewer.gui.preferences import Preferences
 from memviewer.gui.welcome import Loading, Welcome, icon
-from memviewer.gui.widgets.controls import Notice
-from memviewer.gui.workspace import PANELS, Workspace
+from memviewer.gui.widgets.controls import Notice, Splitter
+from memviewer.gui.widgets.focus import mark_focus
+from memviewer.gui.widgets.table import TableView
+from memviewer.gui.workspace import Workspace
 
 SIZE = QSize(1440, 900)
 _FILES = "Recordings and snapshots (*.h5 *.pickle *.pkl *.json *.gz *.html);;All files (*)"
+_PICTURES = {"PNG picture (*.png)": "png", "SVG drawing (*.svg)": "svg"}
 
 
 class Window(QMainWindow):
@@ -40,15 +59,27 @@ class Window(QMainWindow):
         self.preferences = preferences
         self.workspace: Workspace | None = None
         self.jobs = Jobs(self)
-        self.welcome = Welcome(self.browse, self.open_demo, lambda source: self.open(Request((source,))))
+        self.welcome, self.console = Welcome(*preferences.command), Console()
         self.loading = Loading(self._cancel)
         self.notice = Notice(self)
         self._pages = QStackedWidget()
         self._pages.addWidget(self.welcome)
         self._pages.addWidget(self.loading)
         self._dark: bool | None = None
-        self._run_actions = self._add_menus()
-        self.setCentralWidget(self._pages)
+        self._enablers: dict[QAction, Callable[[], object]] = {}
+        self._add_menus()
+        self.setCentralWidget(
+            Splitter(Qt.Orientation.Vertical, "output", (self._pages, 84), (self.console, 16))
+        )
+        self.welcome.browse_asked.connect(self.browse)
+        self.welcome.demo_asked.connect(lambda: self._start(programs.demo))
+        self.welcome.record_asked.connect(self._record)
+        self.welcome.attach_asked.connect(self._attach)
+        self.welcome.processes_asked.connect(self._list_processes)
+        for signal in (self.welcome.open_asked, self.console.recording_began):
+            signal.connect(lambda source: self.open(Request((source,))))
+        if isinstance(app := QApplication.instance(), QApplication):
+            app.focusChanged.connect(self._focus_moved)
         self.setWindowIcon(icon())
         self.setAcceptDrops(True)
         self.jobs.progressed.connect(self.loading.advance)
@@ -71,19 +102,45 @@ class Window(QMainWindow):
             failed or self._return,
         )
 
-    def open_demo(self) -> None:
-        self._begin("Starting the demo")
-        self.jobs.submit(
-            "open",
-            lambda: record_demo(self.jobs.progress),
-            lambda path: self.open(Request((path,))),
-            self._return,
-        )
+    def _start(self, start: Callable[[], programs.Program]) -> None:
+        try:
+            if self.console.busy:
+                self.console.show()
+                raise MemviewerError("The last program is still running. Stop it first.")
+            self.console.watch(start())
+        except MemviewerError as error:
+            self._return(str(error))
+        else:
+            self._return()
+
+    def _record(self) -> None:
+        self.preferences.command = both = self.welcome.command.text(), self.welcome.folder.text()
+        self._start(lambda: programs.record(*both))
+
+    def _attach(self, pid: int) -> None:
+        def attach(recording: str | None) -> None:
+            if recording is None:
+                self._start(
+                    lambda: programs.attach(pid, self.welcome.inject.isChecked(), self.welcome.folder.text())
+                )
+            else:
+                self.open(Request((recording,)))
+
+        self.jobs.submit("attach", lambda: targets.recording_of(targets.find(pid)), attach, self._return)
+
+    def _list_processes(self) -> None:
+        if self.welcome.isVisible() and os.name == "posix":
+            self.jobs.submit("processes", targets.candidates, self.welcome.list_processes, self.notice.say)
+
+    def _focus_moved(self, old: QWidget | None, new: QWidget | None) -> None:
+        if new is not None and new.window() is self:
+            mark_focus(new)
 
     def show_welcome(self) -> None:
         self._drop_workspace()
         self.setWindowTitle("memviewer")
         self._return()
+        self._list_processes()
 
     def use_theme(self, name: str) -> None:
         self.preferences.theme = name
@@ -103,23 +160,33 @@ class Window(QMainWindow):
                 ),
             )
 
-    def browse_to_export(self) -> None:
-        picture = self._pages.grab()
-
+    def browse_to_export(self, space: Workspace) -> None:
         def save(paths: Sequence[str]) -> None:
-            self.notice.say(
-                f"Saved {paths[0]}" if picture.save(paths[0], "PNG") else f"Cannot write {paths[0]}"
-            )
+            try:
+                save_charts(space.charts.in_sight(), paths[0])
+                self.notice.say(f"Saved {paths[0]}")
+            except MemviewerError as error:
+                self.notice.say(str(error))
 
-        self._ask("Export as PNG", QFileDialog.FileMode.AnyFile, save)
+        self._ask("Save the chart", QFileDialog.FileMode.AnyFile, save)
+
+    def _copy(self, space: Workspace) -> None:
+        focus = QApplication.focusWidget()
+        if isinstance(focus, TableView) or (
+            isinstance(focus, QTextEdit | QPlainTextEdit) and focus.textCursor().hasSelection()
+        ):
+            focus.copy()
+        else:
+            copy_markdown(space.session, finding_text)
 
     def _ask(self, title: str, mode: QFileDialog.FileMode, then: Callable[[Sequence[str]], None]) -> None:
         saving = mode == QFileDialog.FileMode.AnyFile
-        dialog = QFileDialog(self, title, "", "Pictures (*.png)" if saving else _FILES)
+        dialog = QFileDialog(self, title, "", ";;".join(_PICTURES) if saving else _FILES)
         dialog.setFileMode(mode)
         if saving:
             dialog.setAcceptMode(QFileDialog.AcceptMode.AcceptSave)
             dialog.setDefaultSuffix("png")
+            dialog.filterSelected.connect(lambda name: dialog.setDefaultSuffix(_PICTURES[name]))
         dialog.filesSelected.connect(then)
         dialog.finished.connect(dialog.deleteLater)
         dialog.open()
@@ -128,7 +195,7 @@ class Window(QMainWindow):
         self.jobs.cancel("open")
         self.loading.advance(None, text)
         self._pages.setCurrentWidget(self.loading)
-        self._enable(False)
+        self._enable()
 
     def _cancel(self) -> None:
         self.jobs.cancel("open")
@@ -139,23 +206,25 @@ class Window(QMainWindow):
         self.loading.advance(0, "")
         self.welcome.present(self.preferences.recent, error)
         self._pages.setCurrentWidget(self.workspace or self.welcome)
-        self._enable(self.workspace is not None)
+        self._enable()
         if error and self.workspace is not None:
             self.notice.say(error)
 
-    def _enable(self, enabled: bool) -> None:
-        for action in self._run_actions:
-            action.setEnabled(enabled)
+    def _enable(self) -> None:
+        for action, wanted in self._enablers.items():
+            action.setEnabled(bool(wanted()))
 
     def _show(self, request: Request, subjects: list[Subject]) -> None:
         self._drop_workspace()
         session = OpenRuns(subjects, request, bool(self._dark), self)
         session.noticed.connect(self.notice.say)
+        session.comparison_asked.connect(self.browse_to_compare)
+        session.state.listen(lambda view: self._enable())
         self.workspace = Workspace(session, self.preferences.keep_splitters)
         self.preferences.remember(request.sources)
         self._pages.addWidget(self.workspace)
         self._return()
-        self.workspace.timeline.setFocus()
+        self.workspace.charts.take_focus()
         self.setWindowTitle(literal(f"{', '.join(run.name for run in session.runs)} \u2013 memviewer"))
         session.analyse()
 
@@ -175,6 +244,9 @@ class Window(QMainWindow):
             if self.workspace is not None:
                 self.workspace.session.state.change(dark=dark)
 
+    def showEvent(self, event: QShowEvent) -> None:
+        self._list_processes()
+
     def dragEnterEvent(self, event: QDragEnterEvent) -> None:
         if any(url.isLocalFile() for url in event.mimeData().urls()):
             event.acceptProposedAction()
@@ -187,12 +259,12 @@ class Window(QMainWindow):
         self.jobs.cancel_all()
         self.jobs.join()
         self.notice.dismiss()
+        self.console.leave()
         self._drop_workspace()
 
-    def _add_menus(self) -> list[QAction]:
-        """Build the menu bar, and return the actions that need an open run."""
+    def _add_menus(self) -> None:
         bar = self.menuBar()
-        file, go, view, about = (bar.addMenu(name) for name in ("&File", "&Go", "&View", "&Help"))
+        file, edit, go, view, about = map(bar.addMenu, ("&File", "&Edit", "&Go", "&View", "&Help"))
 
         def add(menu: QWidget, text: str, keys: tuple[str, ...], do: Callable[[], object]) -> QAction:
             action = QAction(text, self)
@@ -201,23 +273,37 @@ class Window(QMainWindow):
             menu.addAction(action)
             return action
 
-        def in_workspace(do: Callable[[Workspace], object]) -> None:
-            if self.workspace is not None:
-                do(self.workspace)
+        def has_run(live: bool = False) -> bool:
+            space = self.workspace
+            shown = space is not None and self._pages.currentWidget() is space
+            return shown and not (live and space and not space.session.state.view.subject.live)
+
+        def add_for_run(
+            menu: QWidget,
+            text: str,
+            keys: tuple[str, ...],
+            do: Callable[[Workspace], object],
+            live: bool = False,
+        ) -> None:
+            self._enablers[add(menu, text, keys, lambda: self.workspace and do(self.workspace))] = partial(
+                has_run, live
+            )
 
         add(file, "Open…", ("Ctrl+O",), self.browse)
-        needy = [
-            add(file, "Compare with an earlier run…", (), self.browse_to_compare),
-            add(file, "Export as PNG…", ("Ctrl+E",), self.browse_to_export),
-            add(file, "Close the run", ("Ctrl+W",), self.show_welcome),
-        ]
+        add_for_run(file, "Compare with…", (), lambda _: self.browse_to_compare())
+        add_for_run(file, "Save the chart…", ("Ctrl+E",), self.browse_to_export)
+        add_for_run(file, "Close the run", ("Ctrl+W",), lambda _: self.show_welcome())
         add(file, "Quit", ("Ctrl+Q",), self.close)
-        needy += [
-            add(go, command.text, command.keys, partial(in_workspace, command.do)) for command in NAVIGATION
-        ]
-        for number, (name, (title, _, _)) in enumerate(PANELS.items(), 1):
-            choose = partial(Workspace.show_panel, name=name)
-            needy.append(add(view, title, (str(number % 10),), partial(in_workspace, choose)))
+        add_for_run(edit, "Copy", ("Ctrl+C",), self._copy)
+        add_for_run(edit, "Copy report", ("Ctrl+Shift+C",), lambda space: space.header.copy_report())
+        for command in NAVIGATION:
+            add_for_run(go, *command)
+        self._enablers |= {menu.menuAction(): has_run for menu in (edit, go)}
+        for number, name in enumerate(PANES, 1):
+            add_for_run(view, name.capitalize(), (str(number),), partial(Workspace.show_view, name=name))
+        add_for_run(view, "All lanes", ("T",), Workspace.toggle_lanes)
+        self._enablers[add(view, "Program output", (), self.console.show)] = lambda: self.console.program
+        add_for_run(view, "Reset layout", (), lambda _: self.preferences.reset_splitters(self))
         view.addSeparator()
         themes = QActionGroup(self)
         for name in ("system", "light", "dark"):
@@ -226,4 +312,3 @@ class Window(QMainWindow):
             action.setChecked(name == self.preferences.theme)
             themes.addAction(action)
         add(about, "Keys", ("?", "Shift+?", "F1"), lambda: list_keys(self))
-        return needy

@@ -1,4 +1,4 @@
-"""The layout of an open run: findings and details at the side, the timeline above the tabs."""
+"""The layout of an open run: the verdict, the charts, and under them the views beside the details."""
 
 from __future__ import annotations
 
@@ -11,78 +11,100 @@ from memviewer.gui.core.session import OpenRuns
 from memviewer.gui.header import Header
 from memviewer.gui.model.state import View
 from memviewer.gui.model.text import literal, tooltip
+from memviewer.gui.model.views import PANES, TIMELINE, view_of
 from memviewer.gui.panels.compare import Compare
 from memviewer.gui.panels.details import Details
-from memviewer.gui.panels.findings import Findings
-from memviewer.gui.panels.flame import Flames
 from memviewer.gui.panels.fragmentation import FragmentationPanel
 from memviewer.gui.panels.graphs import GraphsPanel
 from memviewer.gui.panels.leaks import Leaks
 from memviewer.gui.panels.ledger import LedgerPanel
 from memviewer.gui.panels.lifetimes import Addresses, LifetimesPanel
+from memviewer.gui.panels.peak import PeakPanel
 from memviewer.gui.panels.processes import Processes
-from memviewer.gui.timeline.timeline import Timeline
-from memviewer.gui.widgets.controls import UNLIMITED, column, label, splitter
+from memviewer.gui.timeline.charts import Charts
+from memviewer.gui.verdict import VerdictBar
+from memviewer.gui.widgets.controls import UNLIMITED, Bar, Splitter, button, column, label
 
-PANELS: dict[str, tuple[str, str, Callable[[OpenRuns], QWidget] | None]] = {
-    "timeline": ("Timeline", "Give the lanes the whole height", None),
-    "leaks": ("Leaks", "Who holds the memory, and whose share grows", Leaks),
-    "graphs": ("Graphs", "Autograd graphs that are kept alive", GraphsPanel),
-    "flame": ("Flame graph", "Live memory by stack, holder or module", Flames),
-    "fragmentation": (
-        "Fragmentation",
-        "The allocator's segments and blocks at the cursor",
-        FragmentationPanel,
-    ),
-    "lifetimes": ("Lifetimes", "Every allocation from its birth to its end, stacked", LifetimesPanel),
-    "addresses": ("Addresses", "Every allocation at its address, over time", Addresses),
-    "ledger": ("Ledger", "Where every byte of the device is, and what other settings would do", LedgerPanel),
-    "processes": ("Processes", "Ranks and workers side by side", Processes),
-    "compare": ("Compare", "What changed from one run to the other", Compare),
+QUESTIONS = {
+    "growth": "Why does it keep growing?",
+    "peak": "Why is the peak so high, and what would fit?",
+    "allocator": "Why out of memory, when there seems to be room?",
+    "compare": "What changed from one run to the other?",
 }
-_SIDE = 360
+_PANELS: dict[str, tuple[str, str, Callable[[OpenRuns], QWidget]]] = {
+    "leaks": ("Holders", "Who holds the memory, and whose share grows", Leaks),
+    "graphs": ("Graphs", "Autograd graphs that are kept alive", GraphsPanel),
+    "processes": ("Processes", "Ranks and workers side by side", Processes),
+    "peak": ("Breakdown", "What is alive at the cursor", PeakPanel),
+    "flame": ("Flame graph", "The flame graph at full width", PeakPanel),
+    "lifetimes": ("Lifetimes", "Every allocation from its birth to its end, stacked", LifetimesPanel),
+    "fragmentation": ("Segments", "The allocator's segments and blocks at the cursor", FragmentationPanel),
+    "ledger": ("Ledger", "Where every byte of the device is, and what other settings would do", LedgerPanel),
+    "addresses": ("Addresses", "Every allocation at its address, over time", Addresses),
+    "compare": ("", "", Compare),
+}
+
+
+def _tab_bar(name: str) -> QTabBar:
+    tabs = QTabBar(expanding=False, drawBase=False, usesScrollButtons=False)
+    tabs.setObjectName(name)
+    tabs.setAccessibleName(name.capitalize())
+    return tabs
 
 
 class Workspace(QWidget):
     def __init__(self, session: OpenRuns, built: Callable[[QWidget], None]) -> None:
         """`built` hears of the workspace and of each panel, to restore their layout."""
         super().__init__()
-        self.session = session
-        self.header, self.timeline = Header(session), Timeline(session)
-        self.findings, self.details = Findings(session), Details(session)
-        self.panels: dict[str, QWidget] = {}
-        """Each is built when it is first shown."""
-        self._built = built
-        self._names = [name for name in PANELS if name != "compare" or len(session.runs) == 2]
-        self._shown = ""
-        self.banner = label(style="banner")
-        self.tabs, self._pages = QTabBar(), QStackedWidget()
-        self.tabs.setAccessibleName("Views")
-        self.tabs.setExpanding(False)
-        self.tabs.setDrawBase(False)
-        for number, name in enumerate(self._names):
-            self.tabs.addTab(PANELS[name][0])
-            self.tabs.setTabToolTip(number, tooltip(f"{PANELS[name][1]} ({(number + 1) % 10})"))
-        self.tabs.currentChanged.connect(lambda number: self.show_panel(self._names[number]))
-        self._lower = column(self.tabs, self._pages)
-        kind = session.runs[0].kind
-        self._share = 42 if kind == "snapshot" else 58
-        parts = (self.timeline, self._share), (self._lower, 100 - self._share)
-        self._stack = splitter(Qt.Orientation.Vertical, kind, *parts)
+        self.session, self._built = session, built
+        self.header, self.verdict, self.charts = Header(session), VerdictBar(session), Charts(session)
+        self.details, self.banner = Details(session), label(style="banner")
+        self._panels: dict[object, QWidget] = {}
+        self._last = {name: panes[0] for name, panes in PANES.items()}
+        self._shown, self._view = "", "growth"
+        self.tabs, self.panes, self._pages = _tab_bar("views"), _tab_bar("panes"), QStackedWidget()
+        for number, (name, question) in enumerate(QUESTIONS.items()):
+            self.tabs.addTab(name.capitalize())
+            self.tabs.setTabToolTip(number, tooltip(f"{question} ({number + 1})"))
+        for signal in (self.tabs.currentChanged, self.tabs.tabBarClicked):
+            signal.connect(lambda number: number >= 0 and self.show_panel(self._last[list(PANES)[number]]))
+        self.panes.currentChanged.connect(lambda number: self.show_panel(PANES[self._view][number]))
+        self.lanes = button("All lanes", self.toggle_lanes, "Give the charts the whole height (T)", "flat")
+        self.lanes.setCheckable(True)
+        self._row = Bar(QWidget(), margins=(0, 0, 6, 0))
+        self._row.lead(self.tabs)
+        self._row.add(self.panes, self.lanes)
+        self._pages.setMinimumSize(480, 90)
+        self.details.setMinimumWidth(220)
+        views = column(self._row, self._pages)
+        self._lower = Splitter(Qt.Orientation.Horizontal, "details", (views, 74), (self.details, 26))
+        self._stack = Splitter(Qt.Orientation.Vertical, "charts", (self.charts, 56), (self._lower, 44))
         self._sizes: list[int] = []
-        sides = splitter(
-            Qt.Orientation.Horizontal, "side", (column(self.findings, self.details), 27), (self._stack, 73)
-        )
-        sides.setStretchFactor(0, 0)
-        sides.setSizes([_SIDE, 1])
-        column(self.header, self.banner, sides, inside=self)
+        column(self.header, self.verdict, self.banner, self._stack, inside=self)
         built(self)
         session.state.listen(self._update)
         session.state.announce()
 
+    def panel(self, name: str) -> QWidget:
+        """Each is built when it is first shown."""
+        build = _PANELS[name][2]
+        if build not in self._panels:
+            self._panels[build] = panel = build(self.session)
+            self._pages.addWidget(panel)
+            self._built(panel)
+        return self._panels[build]
+
     def show_panel(self, name: str) -> None:
-        if name in self._names and name != self.session.state.view.panel:
+        if name != self.session.state.view.panel:
             self.session.state.go(panel=name)
+
+    def show_view(self, name: str) -> None:
+        """Or, if it is in sight already, its next pane."""
+        panes, now = PANES[name], self.session.state.view.panel
+        self.show_panel(panes[(panes.index(now) + 1) % len(panes)] if now in panes else self._last[name])
+
+    def toggle_lanes(self) -> None:
+        self.show_panel(self._last[self._view] if self._shown == TIMELINE else TIMELINE)
 
     def _update(self, view: View) -> None:
         warnings = "  ".join(literal(text) for text in view.subject.run.warnings[:3])
@@ -90,21 +112,32 @@ class Workspace(QWidget):
         self.banner.setVisible(bool(warnings))
         if view.panel == self._shown:
             return
-        self._shown, build = view.panel, PANELS[view.panel][2]
-        self.tabs.setCurrentIndex(self._names.index(view.panel))
-        if build is None:
-            self._sizes = (
-                self._stack.sizes() if self.isVisible() else [100 * self._share, 100 * (100 - self._share)]
-            )
-            self._lower.setMaximumHeight(self.tabs.sizeHint().height())
+        self._shown, alone = view.panel, view.panel == TIMELINE
+        if alone:
+            self._sizes = self._stack.sizes() if self.isVisible() else self._stack.shares
         else:
-            if view.panel not in self.panels:
-                self.panels[view.panel] = build(self.session)
-                self._pages.addWidget(self.panels[view.panel])
-                self._built(self.panels[view.panel])
-            self._pages.setCurrentWidget(self.panels[view.panel])
-            self._lower.setMaximumHeight(UNLIMITED)
-        self._pages.setVisible(build is not None)
-        if build is not None and self._sizes:
+            self._show_tabs(view.panel)
+            self._pages.setCurrentWidget(self.panel(view.panel))
+        for widget in (self._pages, self.details):
+            widget.setVisible(not alone)
+        self.panes.setVisible(not alone and self.panes.count() > 1)
+        self.lanes.setChecked(alone)
+        self._lower.setMaximumHeight(self._row.sizeHint().height() if alone else UNLIMITED)
+        if not alone and self._sizes:
             self._stack.setSizes(self._sizes)
             self._sizes = []
+
+    def _show_tabs(self, pane: str) -> None:
+        name = view_of(pane)
+        for tabs in (self.tabs, self.panes):
+            tabs.blockSignals(True)
+        if name != self._view or not self.panes.count():
+            while self.panes.count():
+                self.panes.removeTab(0)
+            for title, tip, _ in map(_PANELS.__getitem__, PANES[name]):
+                self.panes.setTabToolTip(self.panes.addTab(title), tooltip(tip))
+        self._view, self._last[name] = name, pane
+        self.tabs.setCurrentIndex(list(PANES).index(name))
+        self.panes.setCurrentIndex(PANES[name].index(pane))
+        for tabs in (self.tabs, self.panes):
+            tabs.blockSignals(False)

@@ -26,7 +26,7 @@ _LEAST_SHARE = 0.02
 _MUCH = 0.1
 _LONGEST_SOURCE = 70
 _EVEN = 1.1
-_COLOURS = {
+COLOURS = {
     Category.PARAMETERS: "parameter",
     Category.GRADIENTS: "gradient",
     Category.OPTIMIZER: "optimizer",
@@ -161,7 +161,7 @@ def _caveats(peak: Anatomy) -> Iterator[str]:
 def bar_parts(peak: Anatomy) -> list[tuple[str, str, int]]:
     """The label, colour and size of each category."""
     sizes = ((category, size) for category, size in peak.by_category.items() if size)
-    return [(f"{category.label} {format_bytes(size)}", _COLOURS[category], size) for category, size in sizes]
+    return [(f"{category.label} {format_bytes(size)}", COLOURS[category], size) for category, size in sizes]
 
 
 def anatomy_document(peak: Anatomy) -> dict[str, Any]:

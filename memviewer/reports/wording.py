@@ -43,7 +43,7 @@ def cards(report: Report) -> Iterator[Card]:
     """The whole report."""
     yield from _urgent_cards(report)
     yield from _anatomies(report, headlines_only=False)
-    yield from (_entry_card(report, entry) for entry in report.with_severity(Severity.NOTE))
+    yield from (entry_card(report, entry) for entry in report.with_severity(Severity.NOTE))
     for part in report.parts:
         yield from caveats(report, part)
         yield from _pools(report, part)
@@ -69,7 +69,7 @@ def short_cards(report: Report, totals: bool = True) -> Iterator[Card]:
     yield from _anatomies(report, headlines_only=urgent)
     for entry in report.with_severity(Severity.NOTE):
         minor = not entry.ignored_by and (urgent or entry.finding.kind == Kind.CONTENTION)
-        yield fitted(_entry_card(report, entry)._replace(table=()), minor)
+        yield fitted(entry_card(report, entry)._replace(table=()), minor)
     for part in report.parts:
         yield from caveats(report, part)
         if totals:
@@ -92,7 +92,7 @@ def _urgent_cards(report: Report) -> Iterator[Card]:
     )
     verdicts = [entry for entry in urgent if is_fatal(entry) or entry.finding.severity == Severity.LEAK]
     for entry in verdicts:
-        yield _entry_card(report, entry)
+        yield entry_card(report, entry)
         if (
             entry is next(one for one in verdicts if one.part is entry.part)
             and is_fatal(entry)
@@ -100,7 +100,7 @@ def _urgent_cards(report: Report) -> Iterator[Card]:
         ):
             yield fit.post_mortem_card(entry.part.fit, _prefix(report, entry.part))
     yield from _verdicts(report, urgent)
-    yield from (_entry_card(report, entry) for entry in urgent[len(verdicts) :])
+    yield from (entry_card(report, entry) for entry in urgent[len(verdicts) :])
 
 
 def _anatomies(report: Report, headlines_only: bool) -> Iterator[Card]:
@@ -182,7 +182,7 @@ def _site(site: Site, folder: str) -> str:
     return text + "   (a guess from the source)" * site.guessed
 
 
-def _entry_card(report: Report, entry: Entry) -> Card:
+def entry_card(report: Report, entry: Entry) -> Card:
     finding, rows = entry.finding, finding_rows(entry)
     if place := _place(report, entry):
         rows.insert(0, ("in", place))

@@ -12,7 +12,7 @@ from ..runtime.unpatched import os
 from .cgroups import cpu_quota
 from .endings import ending, uncaught_error
 
-__all__ = ["ending", "facts", "name", "rank", "uncaught_error"]
+__all__ = ["ending", "facts", "name", "rank", "uncaught_error", "worker"]
 
 # The only environment variables that a recording holds.
 _VARIABLES = (
@@ -45,6 +45,11 @@ def name() -> str:
         return "DataLoader worker"
     process = _find("multiprocessing.process", "_current_process")
     return "" if process is None or process.name == "MainProcess" else str(process.name)
+
+
+def worker() -> int | None:
+    """Its number among the workers of its DataLoader."""
+    return getattr(_find("torch.utils.data._utils.worker", "_worker_info"), "id", None)
 
 
 def rank() -> int | None:

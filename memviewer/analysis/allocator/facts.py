@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ from memviewer.store.core.run import Run
 from memviewer.store.core.tables import Rows
 from recorder.format import Frame, Stack
 from recorder.format.caching import Settings
+
+_AUTOGRAD_NODE = re.compile(r"Backward\d*(::apply|$)|AccumulateGrad")
 
 
 class DeviceFacts(NamedTuple):
@@ -42,9 +45,13 @@ def device_facts(run: Run, process: int, device: str) -> DeviceFacts:
 
 
 def own_frame(stack: Stack) -> Frame | None:
-    """The innermost of the user's frames; failing that, of Python's; failing that, of any."""
+    """The innermost of the user's frames; failing that, of Python's; failing that, the autograd node.
+
+    Other frames of C++ say nothing: the innermost are always those of the allocator and its unwinder.
+    """
     python = [frame for frame in stack if frame.file.endswith(".py")]
-    return next(iter([frame for frame in stack if frame.user] or python or stack), None)
+    nodes = (frame for frame in stack if _AUTOGRAD_NODE.search(frame.function))
+    return next(iter([frame for frame in stack if frame.user] or python or nodes), None)
 
 
 def sites_of(run: Run, frames: Iterable[Frame | None], role: str = "made") -> tuple[Site, ...]:

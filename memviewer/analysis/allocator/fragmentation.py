@@ -49,8 +49,8 @@ class Pin:
     pinned_bytes: int
     """Their share of the free bytes in those segments."""
     since_step: int | None
-    address: int
-    """Of the block that pins the most."""
+    addresses: tuple[int, ...]
+    """Of its blocks. The one that pins the most comes first."""
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ def _pins(run: Run, process: int, state: State) -> tuple[Pin, ...]:
             bytes=int(blocks["size"][rows].sum()),
             pinned_bytes=round(share[rows].sum()),
             since_step=known(blocks["step"][rows].min()),
-            address=int(blocks["address"][rows][share[rows].argmax()]),
+            addresses=tuple(blocks["address"][rows][np.argsort(-share[rows], kind="stable")].tolist()),
         )
         for (frame, path), rows in worst
     )

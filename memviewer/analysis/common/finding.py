@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
 
 from recorder.format.schema import TextEnum
 
@@ -51,6 +55,23 @@ class Site:
     """It was found by reading the source, and was not seen to run."""
 
 
+class Share(NamedTuple):
+    """A part of the memory that a finding concerns, over time."""
+
+    holder: str | None
+    """None for what only the counters show."""
+    by_step: bool
+    x: npt.NDArray[np.float64]
+    """The steps of the finding's process, or else times."""
+    sizes: npt.NDArray[np.float64]
+    contents: tuple[npt.NDArray[np.float64], ...] = ()
+    """A holder's sizes in each of `growth.shares.CONTENTS`."""
+    without: tuple[str, ...] = ()
+    """Holders below it that are left out, since they grow for a reason of their own."""
+    counter: tuple[npt.NDArray[np.float64], npt.NDArray[np.float64]] | None = None
+    """Where `sizes` are a fitted line: places like `x`, and what the whole pool had gained there."""
+
+
 @dataclass(frozen=True)
 class Finding:
     """Sizes are bytes, and what is unknown is None."""
@@ -91,6 +112,8 @@ class Finding:
     event: int | None = None
     figures: tuple[tuple[str, int | None], ...] = ()
     """A labelled breakdown in bytes, to show as a small table."""
+    shares: tuple[Share, ...] = field(default=(), compare=False, repr=False)
+    """Of growth: the parts that sum to `bytes` where the evidence shows best."""
 
     @property
     def still_grows(self) -> bool:

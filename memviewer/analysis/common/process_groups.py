@@ -36,7 +36,14 @@ def leads(process: Process) -> bool:
 def process_label(process: Process) -> str:
     if leads(process):
         return "main" if process.rank is None else f"rank {process.rank}"
-    return f"{process.name or 'child'} (pid {process.pid})"
+    return f"{process_name(process)} (pid {process.pid})"
+
+
+def process_name(process: Process) -> str:
+    """Without the pid, which tells apart the workers of different epochs."""
+    if leads(process):
+        return process_label(process)
+    return (process.name or "child") + ("" if process.worker is None else f" {process.worker}")
 
 
 def group_processes(processes: Sequence[Process]) -> list[Group]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from memviewer.analysis.common.finding import Finding, Kind, Severity
-from memviewer.analysis.growth import evidence
+from memviewer.analysis.growth import evidence, shares
 from memviewer.analysis.growth import thresholds as least
 from memviewer.analysis.growth.history import History, Track
 from memviewer.analysis.growth.rules import CYCLE_FIXES
@@ -47,6 +47,8 @@ def findings(history: History, named: dict[Track, float]) -> Iterator[Finding]:
         yield _named(track, max(rate, freed) if len(named) == 1 else rate)
     if not named and freed >= least.COLLECTED_RATE:
         size = int(rows["freed_bytes"].max())
+        steps, firsts = np.unique(rows["step"], return_index=True)
+        piles = np.maximum.reduceat(rows["freed_bytes"], firsts).astype(float)
         yield Finding(
             Severity.LEAK,
             Kind.REFERENCE_CYCLE,
@@ -54,6 +56,7 @@ def findings(history: History, named: dict[Track, float]) -> Iterator[Finding]:
             "The cycle was gone at each deep sample. Call Recorder.snapshot() inside the step to name it.",
             title=f"{format_bytes(freed)} per step",
             bytes=size,
+            shares=(shares.unheld(history, steps.astype(float), piles),),
             estimated=True,
             **evidence.rates(history, freed, float(rows["step"][0]), "cpu", endless=False),
             **evidence.moment(history),
@@ -80,6 +83,7 @@ def _named(track: Track, rate: float) -> Finding:
         holder=shortened(inner.path),
         sites=evidence.sites([track]),
         bytes=size,
+        shares=(shares.held(track),),
         estimated=True,
         **evidence.rates(history, rate, float(since), evidence.device_of(track), endless=False),
         **evidence.moment(history, int(fullest["sample"])),

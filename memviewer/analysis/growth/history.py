@@ -146,6 +146,12 @@ class History:
         x, firsts = np.unique(x, return_index=True)
         return x[np.isfinite(x)], firsts[np.isfinite(x)]
 
+    def steps_or_times(self, x: Floats) -> Floats:
+        """Places on `x` as the process's own steps if it has those, and else as times."""
+        if self.has_own_steps:
+            return x
+        return np.interp(x, *self._step_times) if self.by_step else x + self.process.began
+
     def counter(self, table: str, column: str, device: str | None = None) -> tuple[Floats, Floats]:
         """Without the process's last row, by which the program may have released everything."""
         index, steps = self.process.index, self.process.steps

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from memviewer.analysis.common.finding import Finding, Kind, Severity
-from memviewer.analysis.growth import evidence
+from memviewer.analysis.growth import evidence, shares
 from memviewer.analysis.growth import thresholds as least
 from memviewer.analysis.growth.detect import Shape
 from memviewer.analysis.growth.history import History, Track
@@ -136,6 +136,7 @@ def _finding(group: HolderGroup, severity: Severity, kind: Kind, title: str, sum
         other_holders=tuple(map(shortened, dict.fromkeys(others)))[:_MOST_OTHERS],
         sites=evidence.sites((growth.track for growth in group.growths), group.facts.is_chain),
         bytes=group.size,
+        shares=shares.of_growths(group.growths),
         estimated=first.estimated or first.share("node_bytes") > 2 * least.COUNTING_ERROR,
         device=evidence.device_of(track),
         **evidence.moment(group.history, int(track.last["sample"])),
@@ -232,7 +233,7 @@ def _released(group: HolderGroup) -> Finding | None:
     summary = f"{variables(group.tracks)} fills up to {size} or more, and the program empties it again."
     finding = _finding(group, Severity.NOTE, Kind.PERIODIC, f"{size} comes and goes", summary)
     moment = evidence.moment(group.history, int(group.track.fullest["sample"]))
-    return replace(finding, bytes=peak, **moment) if peak >= least.NOTE_BYTES else None
+    return replace(finding, bytes=peak, shares=(), **moment) if peak >= least.NOTE_BYTES else None
 
 
 def _larger_inputs(group: HolderGroup) -> Finding | None:

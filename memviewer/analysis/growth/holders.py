@@ -39,7 +39,7 @@ class Growth:
 
     def __init__(self, track: Track, trend: Trend, inner: Iterable[Track] = ()) -> None:
         """`inner` are holders below it that have their own growth, which is left out of this one."""
-        self.track, self.trend, self.history, self._inner = track, trend, track.history, list(inner)
+        self.track, self.trend, self.history, self.inner = track, trend, track.history, list(inner)
         self.rate = self.rate_of("retained_bytes")
         """Bytes per step or second, as the search measured it."""
         self.correction = 0.0
@@ -49,7 +49,7 @@ class Growth:
 
     def series(self, *columns: str) -> Floats:
         x = self.track.x
-        return self.track.at(x, *columns) - sum(inner.at(x, *columns) for inner in self._inner)
+        return self.track.at(x, *columns) - sum(inner.at(x, *columns) for inner in self.inner)
 
     def rate_of(self, *columns: str) -> float:
         return self.trend.rate_of(self.track.x, self.series(*columns))

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from memviewer.analysis.allocator.ledger import last_ledger
 from memviewer.analysis.common.finding import Finding, Kind, Severity, Site
 from memviewer.analysis.common.native_sites import native_sites
-from memviewer.analysis.growth import evidence
+from memviewer.analysis.growth import evidence, shares
 from memviewer.analysis.growth import thresholds as least
 from memviewer.analysis.growth.attribute import Account, Attribution
 from memviewer.analysis.growth.detect import detect
@@ -94,6 +96,7 @@ def findings(attribution: Attribution, told: list[Finding]) -> Iterator[Finding]
         if not account.unexplained or (pool.kind is PoolKind.FREE and piles_up):
             continue
         finding = _finding(pool.history, pool.kind, account.remainder, pool.trend.since, pool.device)
+        finding = replace(finding, shares=(shares.with_counter(finding.shares[0], pool),))
         if pool.kind is PoolKind.TENSORS:
             lines = [site for other in told for site in other.sites]
             finding = _unnamed_tensors(finding, pool.history, pool.trend.start, here, lines)
@@ -120,6 +123,7 @@ def _finding(history: History, pool: PoolKind, rate: float, since: float, device
         fix or None,
         title=f"{format_bytes(rate)} per {history.unit}",
         bytes=round(rate * (end - since)),
+        shares=(shares.unheld(history, np.array([since, end]), np.array([0, rate * (end - since)])),),
         estimated=True,
         **evidence.rates(history, rate, since, device),
         **evidence.moment(history),
@@ -238,6 +242,7 @@ def _free(finding: Finding, account: Account, attribution: Attribution) -> Findi
         severity=Severity.WARNING,
         title=f"malloc fragments by {finding.title}",
         bytes=int(pool.y[-1]),
+        shares=(shares.unheld(pool.history, pool.x, pool.y),),
     )
 
 

@@ -14,13 +14,14 @@ from memviewer.analysis.peak.stacks import StackFacts, StackIndex
 from memviewer.store.allocator import Allocator, Trace
 from memviewer.store.allocator.fold import ALLOCATED_SIGN
 from memviewer.store.core.memory import unknown_rows
+from memviewer.store.core.tables import Rows
 from recorder.format.allocator import Action
 
 _LOOK_AHEAD = 200_000
 
 
-def guessed_anatomy(allocator: Allocator, trace: Trace, stacks: StackIndex) -> Anatomy:
-    run, event = allocator.run, int(trace.series(points=1).peak_event[0])
+def guessed_blocks(trace: Trace, event: int, stacks: StackIndex) -> tuple[Rows, StepPhase | None]:
+    """The `BLOCK` records that are alive after an event, and its phase."""
     rows, moment = trace.content(event), trace.events(event, event + 1)[0]
     rows = rows[rows["action"] == Action.BLOCK]
     later = trace.events(event + 1, event + 1 + _LOOK_AHEAD)
@@ -50,6 +51,12 @@ def guessed_anatomy(allocator: Allocator, trace: Trace, stacks: StackIndex) -> A
         CATEGORIES.index(_category(stacks.facts(stack), phase_of(stack, new), phase, passes))
         for stack, new, passes in zip(rows["stack"].tolist(), is_new.tolist(), passing.tolist(), strict=True)
     ]
+    return live, phase
+
+
+def guessed_anatomy(allocator: Allocator, trace: Trace, stacks: StackIndex) -> Anatomy:
+    run, event = allocator.run, int(trace.series(points=1).peak_event[0])
+    (live, phase), moment = guessed_blocks(trace, event, stacks), trace.events(event, event + 1)[0]
     total, time = int(live["size"].sum()), float(moment["time"])
     known = live[(live["stack"] != 0) | (live["category"] != CATEGORIES.index(Category.OTHER))]
     return Anatomy(

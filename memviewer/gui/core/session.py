@@ -17,7 +17,10 @@ from memviewer.gui.model.evidence import evidence_for, resting_place
 from memviewer.gui.model.lanes import find_peak
 from memviewer.gui.model.opening import Request
 from memviewer.gui.model.state import View, ViewState
+from memviewer.gui.model.steps import StepList, read_steps, steps_version
 from memviewer.gui.model.subject import Subject
+from memviewer.gui.model.verdict import leading_finding
+from memviewer.gui.model.views import STEP_PANES, pane_of
 from memviewer.store.core.run import Run
 
 POLL_MS = 150
@@ -33,6 +36,7 @@ class OpenRuns(QObject):
 
     noticed = Signal(str)
     """Something to tell the user in passing."""
+    comparison_asked = Signal()
 
     def __init__(self, subjects: Sequence[Subject], request: Request, dark: bool, parent: QObject) -> None:
         super().__init__(parent)
@@ -44,7 +48,12 @@ class OpenRuns(QObject):
         self._findings: dict[Run, tuple[Finding, ...]] = {}
         self._stale = False
         self._next_analysis = 0.0
-        self._panel = request.view or ("compare" if request.compare else None)
+        self._steps_asked: object = None
+        self._panel = pane_of(request.view) if request.view else "compare" if request.compare else None
+        if len(self.runs) == 2:
+            self.state.change(
+                pair=(self.runs[1], self.runs[0]) if request.compare else (self.runs[0], self.runs[1])
+            )
         self.state.change(**resting_place(self.state.view) if not self.state.view.following else {})
         self.state.change(panel=self._panel or self.state.view.panel)
         self._poll = QTimer(self, interval=POLL_MS)
@@ -94,7 +103,9 @@ class OpenRuns(QObject):
                 everyone = {one.run: one for one in (view.subject, *view.others)}
                 others = tuple(everyone[other] for other in self.runs if other is not subject.run)
                 changes = self.state.switched_to(subject, others)
-                changes.update(findings=self._findings.get(subject.run), pick=None, holder=None)
+                findings = self._findings.get(subject.run)
+                kept = view.finding if subject.run is view.subject.run else leading_finding(findings or ())
+                changes.update(findings=findings, finding=kept, pick=None, holder=None)
                 if not view.following and changes["cursor"] == subject.extent(changes["axis"])[1]:
                     changes.update(resting_place(replace(view, **changes)), panel=view.panel)
             if then is not None:
@@ -112,7 +123,21 @@ class OpenRuns(QObject):
         else:
             self.jobs.submit("subject", lambda: Subject(*wanted), switch, self.notice)
 
+    def show_verdict(self) -> None:
+        """Go back from a note to the run's own verdict."""
+        if finding := leading_finding(self.state.view.findings or ()):
+            self.reveal(finding)
+        else:
+            self.state.go(finding=None, pick=None, holder=None)
+
+    def swap(self) -> None:
+        if (pair := self.state.view.pair) is not None:
+            self.state.change(pair=pair[::-1])
+
     def go_to_peak(self) -> None:
+        self.state.go(
+            stretch="peak", instant=None, pick=None if self.state.view.step else self.state.view.pick
+        )
         view = self.state.view
 
         def arrive(x: float | None) -> None:
@@ -140,19 +165,29 @@ class OpenRuns(QObject):
         view = self.state.view
         if run is not view.subject.run:
             return
-        pick = view.pick
-        if isinstance(pick, Finding):
-            likeness = (pick.kind, pick.process, pick.holder)
-            pick = next((f for f in findings if (f.kind, f.process, f.holder) == likeness), None)
-        self.state.change(findings=findings, pick=pick)
-        if findings and not (self.state.touched or self.request.compare) and pick != findings[0]:
-            self._open_on(findings[0])
+
+        def successor(old: Finding) -> Finding | None:
+            likeness = (old.kind, old.process, old.holder)
+            return next((f for f in findings if (f.kind, f.process, f.holder) == likeness), None)
+
+        lead = leading_finding(findings)
+        self.state.change(
+            findings=findings,
+            finding=(view.finding and successor(view.finding)) or lead,
+            pick=successor(view.pick) if isinstance(view.pick, Finding) else view.pick,
+        )
+        if self.state.touched or self.request.compare:
+            return
+        if lead is not None:
+            self._open_on(lead)
+        elif view.subject.traced_rows and not view.subject.live:
+            self.state.change(panel=self._panel or "peak")
 
     def _open_on(self, finding: Finding) -> None:
         def changes(view: View) -> Mapping[str, Any]:
             wanted = evidence_for(finding, view)
             if view.following:
-                wanted = {name: wanted[name] for name in ("pick", "holder", "panel")}
+                wanted = {name: wanted[name] for name in ("pick", "finding", "holder", "panel")}
             return {**wanted, "panel": self._panel or wanted["panel"]}
 
         self.choose(process=finding.process, device=finding.device, then=changes, by_user=False)
@@ -160,6 +195,22 @@ class OpenRuns(QObject):
     def _watch(self, view: View) -> None:
         if self.request.follow and not self._poll.isActive() and _any_live(view):
             self._poll.start()
+        version = steps_version(view.subject)
+        if view.steps is not None and view.steps.version == version:
+            self._steps_asked = None
+        elif view.panel in STEP_PANES and self._steps_asked != version:
+            self._steps_asked, subject = version, view.subject
+
+            def take(steps: StepList) -> None:
+                self._steps_asked = None
+                if self.state.view.subject.key == subject.key:
+                    self.state.change(steps=steps)
+
+            def failed(reason: str) -> None:
+                self.notice(reason)
+                take(StepList(version, []))
+
+            self.jobs.submit("steps", lambda: read_steps(subject), take, failed)
 
     def _refresh(self) -> None:
         view = self.state.view

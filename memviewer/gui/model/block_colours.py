@@ -11,8 +11,11 @@ from memviewer.common.palette import CYCLE, argb
 from memviewer.gui.model.block_map import Pixels, blend
 from memviewer.gui.model.layouts import line_of
 from memviewer.gui.model.stacks import CATEGORY_LABELS
-from memviewer.store.core.run import Run
+from memviewer.gui.model.subject import Subject
+from recorder.format.allocator import Action
 from recorder.format.objects import CATEGORIES
+
+_LOOKS = 9
 
 
 class Colouring(NamedTuple):
@@ -35,20 +38,34 @@ def by_category(categories: Any, used: Any, dark: bool) -> Colouring:
     return _from_names(names, np.where(used, categories, -2), dark)
 
 
-def by_line(run: Run, stacks: Any, sizes: Any, dark: bool) -> Colouring:
-    """The lines with the most bytes get a colour each. What has no size is not in use."""
+def coloured_lines(subject: Subject) -> list[str]:
+    """The lines with the most bytes over the whole run, so that a line keeps its colour wherever one looks."""
+
+    def rank() -> list[str]:
+        allocator, trace, totals = subject.allocator, subject.trace, Counter[str]()
+        events = np.linspace(0, trace.length - 1, _LOOKS).astype(int).tolist() if trace else []
+        contents = [trace.content(event) for event in {*events, subject.peak_event or 0}] if trace else []
+        states = [rows[rows["action"] == Action.BLOCK] for rows in contents]
+        if allocator is not None and allocator.samples:
+            states.append(allocator.at_sample(allocator.samples[-2:][0]).blocks)
+        for blocks in states:
+            numbers, which = np.unique(blocks["stack"], return_inverse=True)
+            for number, size in zip(
+                numbers.tolist(), np.bincount(which, blocks["size"]).tolist(), strict=True
+            ):
+                if line := line_of(subject.run, number):
+                    totals[line] += size
+        return [line for line, _ in totals.most_common(len(CYCLE))]
+
+    return subject.lasting("coloured lines", len(subject.axes.windows), rank)
+
+
+def by_line(subject: Subject, stacks: Any, used: Any, dark: bool) -> Colouring:
     numbers, which = np.unique(stacks, return_inverse=True)
-    lines = [line_of(run, number) for number in numbers.tolist()]
-    totals: Counter[str] = Counter()
-    for line, size in zip(
-        lines, np.bincount(which.ravel(), sizes.ravel(), len(numbers)).tolist(), strict=True
-    ):
-        if line is not None:
-            totals[line] += size
-    top = sorted(line for line, _ in totals.most_common(len(CYCLE)))
+    top, lines = coloured_lines(subject), [line_of(subject.run, number) for number in numbers.tolist()]
     names = [*zip(top, CYCLE, strict=False), ("No line", "foreign"), ("Other lines", "used")]
     places = np.array([top.index(line) if line in top else -1 if line else len(top) for line in lines], int)
-    return _from_names(names, np.where(sizes > 0, places[which].reshape(stacks.shape), -2), dark)
+    return _from_names(names, np.where(used, places[which].reshape(stacks.shape), -2), dark)
 
 
 def by_age(order: Any, dark: bool) -> Colouring:

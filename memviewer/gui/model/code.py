@@ -11,6 +11,7 @@ from memviewer.store.core.run import Run
 from recorder.format import Frame, Stack
 
 _MOST_FRAMES = 60
+NO_PYTHON = "No line of Python, as in the backward pass on a GPU"
 
 
 def add_place(
@@ -25,12 +26,13 @@ def add_place(
 def add_stack(page: Page, run: Run, stack: Stack, heading: str, whole: bool = True) -> None:
     """Add the most relevant line of a stack and, with `whole`, all its frames, innermost first."""
     page.heading(heading)
-    if (first := own_frame(stack)) is None:
+    if not stack:
         page.paragraph("No stack was recorded for it.", ink="muted")
         return
+    first = own_frame(stack) or Frame("", 0, NO_PYTHON, False)
     if first.line > 0:
         add_place(page, run, first.file, first.line, first.function, None, 2 if whole else 1)
-    elif not whole:
+    else:
         page.paragraph(first.function)
     if whole and stack != (first,):
         page.heading("Stack, innermost first")

@@ -81,9 +81,9 @@ class Curve:
     colour: str
     points: Points
     style: str = "line"
-    """`line`, `dashed`, `samples` (a dotted line), `dots`, `limit`, or `layer` (the top of an area)."""
+    """`line`, `dashed`, `estimate`, `samples` (a line with dots), `dots`, `limit`, `layer` (the top of an
+    area), `share` (hatched over the layers), or `total` (in the legend alone)."""
     unit: str = "bytes"
-    """A curve with another unit than its lane's goes on the scale at the right."""
     term: str = ""
     """Its entry in the glossary, if that is not its label."""
     known: Floats | None = None
@@ -131,7 +131,9 @@ class Lane:
                 value, below = max(value - below, 0), max(value, below)
             if curve.known is not None:
                 exact = x in curve.known
-            values[curve.label] = value, bool(exact) or curve.style == "limit" or (self.held and not merged)
+            exact = exact and curve.style != "estimate"
+            held = self.held and not merged and curve.style != "estimate"
+            values[curve.label] = value, bool(exact) or curve.style == "limit" or held
         return values
 
 

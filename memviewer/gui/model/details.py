@@ -6,20 +6,29 @@ from typing import Any
 
 from memviewer.analysis import overview
 from memviewer.analysis.common.finding import Finding, Kind
-from memviewer.analysis.common.holder_tree import find, holder_tree
+from memviewer.analysis.common.holder_tree import find, holder_tree, walk
+from memviewer.analysis.peak import Anatomy
+from memviewer.analysis.peak.steps import TracedStep
 from memviewer.common.errors import MemviewerError
 from memviewer.common.units import counted, format_bytes, format_change
 from memviewer.gui.model.code import add_place, add_stack
 from memviewer.gui.model.evidence import at_moment
+from memviewer.gui.model.growth import CONTENT_LABELS
+from memviewer.gui.model.instants import instant_name
 from memviewer.gui.model.layouts import Moment, layout_at, moment_at
 from memviewer.gui.model.page import Link, Page
-from memviewer.gui.model.picks import BlockPick, HolderPick, StackPick, TensorPick
+from memviewer.gui.model.picks import BlockPick, HolderPick, PinPick, StackPick, TensorPick
 from memviewer.gui.model.state import View
+from memviewer.gui.model.steps import anatomy_of
 from memviewer.gui.model.subject import TimelineMark, describe_run
 from memviewer.gui.model.text import exact_bytes, tensor_type
+from memviewer.gui.model.verdict import in_own_steps
+from memviewer.reports.peak import headline, peak_rows
 from memviewer.store.allocator import FREE, PENDING, allocator_of
+from memviewer.store.core.holder_paths import lies_under
 from recorder.format.allocator import Action
 from recorder.format.objects import CATEGORIES
+from recorder.format.traced import EventKind
 
 _ORIGINS = {
     "cycle": "garbage in a reference cycle",
@@ -41,7 +50,7 @@ def page_inputs(view: View) -> tuple[object, ...]:
     if isinstance(view.pick, HolderPick):
         varying = view.deep_sample, view.earlier_sample
     elif view.pick is None:
-        varying = view.subject.process, view.axis == "event" and moment_at(view)
+        varying = view.subject.process, view.axis == "event" and moment_at(view), view.step, view.instant
     return view.subject.key, view.pick, view.dark, view.axis, varying
 
 
@@ -63,9 +72,15 @@ def describe(view: View) -> Page:
     elif isinstance(pick, StackPick):
         page.title(pick.title)
         page.facts([("Size", exact_bytes(pick.bytes))])
-        add_stack(page, view.subject.run, pick.stack, "Allocated at")
+        add_stack(
+            page, view.subject.run, pick.stack, "Allocated at" if pick.whole else "The largest part is from"
+        )
+    elif isinstance(pick, PinPick):
+        _pin(page, view, pick)
     elif isinstance(pick, TimelineMark):
         page.title(pick.text)
+    elif view.step is not None:
+        _instant(page, view, view.step)
     else:
         _run(page, view)
     return page
@@ -76,12 +91,22 @@ def _holder_link(path: str, changes: dict[str, Any] | None = None) -> Link:
 
 
 def _finding(page: Page, view: View, finding: Finding) -> None:
-    page.title(finding.title or finding.kind, finding.severity)
-    page.paragraph(finding.summary)
+    def worded(text: str) -> str:
+        return in_own_steps(view.subject, finding, text)
+
+    page.title(worded(finding.title or finding.kind), finding.severity)
+    page.paragraph(
+        worded(
+            finding.summary[:1].upper() + finding.summary[1:]
+            if finding.shares and finding.severity == "leak"
+            else finding.summary
+        )
+    )
     if finding.holder:
         page.heading("Held by")
         page.paragraph(
-            _holder_link(finding.holder), *([f"({finding.holder_note})"] if finding.holder_note else [])
+            _holder_link(finding.holder),
+            *([worded(f"({finding.holder_note})")] if finding.holder_note else []),
         )
         for other in finding.other_holders:
             page.paragraph("and by", _holder_link(other))
@@ -96,15 +121,17 @@ def _finding(page: Page, view: View, finding: Finding) -> None:
         )
     about = "about " * finding.estimated
     rates = ((finding.bytes_per_step, "step"), (finding.bytes_per_second, "second"))
-    growth = [(f"Per {unit}", about + format_bytes(rate)) for rate, unit in rates if rate]
+    growth = [
+        (worded(f"per {unit}").capitalize(), about + format_bytes(rate)) for rate, unit in rates if rate
+    ]
     facts = [
         *growth,
-        ("Since", None if finding.since_step is None else f"step {finding.since_step:,}"),
+        ("Since", None if finding.since_step is None else worded(f"step {finding.since_step:,}")),
         ("Size", None if finding.bytes is None or finding.figures else about + exact_bytes(finding.bytes)),
         ("Memory left", None if finding.bytes_left is None else format_bytes(finding.bytes_left)),
         (
             "Runs out in",
-            None if finding.steps_left is None else f"about {counted(finding.steps_left, 'step')}",
+            None if finding.steps_left is None else worded(f"about {counted(finding.steps_left, 'step')}"),
         ),
     ]
     if finding.figures or any(value for _, value in facts):
@@ -115,9 +142,8 @@ def _finding(page: Page, view: View, finding: Finding) -> None:
 
 def _holder(page: Page, view: View, path: str) -> None:
     subject, run, sample = view.subject, view.subject.run, view.deep_sample
-    holder = (
-        None if sample is None else find(holder_tree(run, subject.index, sample, view.earlier_sample), path)
-    )
+    roots = [] if sample is None else holder_tree(run, subject.index, sample, view.earlier_sample)
+    holder = find(roots, path)
     page.title(path)
     if sample is None or holder is None or holder.path != path or holder.gone:
         page.paragraph(
@@ -146,16 +172,13 @@ def _holder(page: Page, view: View, path: str) -> None:
             ("Also held by", _holder_link(run.text(row["also"])) if row["also"] else None),
         ]
     )
-    parts = {
-        "Tensors": "tensor",
-        "Saved for backward": "saved",
-        "Autograd nodes": "node",
-        "Python objects": "python",
-    }
+    if chain := [one for one in walk(roots) if lies_under(path, one.path) and one is not holder]:
+        page.heading("Reached from")
+        page.facts(
+            (run.text(one.row["type"]), _holder_link(one.path)._replace(text=one.name)) for one in chain
+        )
     page.heading("Made up of")
-    page.figures(
-        (name, int(row[f"{part}_bytes"])) for name, part in parts.items() if row[f"{part}_bytes"] > 0
-    )
+    page.figures((name, int(row[column])) for column, (name, _) in CONTENT_LABELS.items() if row[column] > 0)
     sites = run.sample_rows("holder_sites", subject.index, sample)
     sites = sites[sites["holder"] == row["holder"]]
     for site in sites[(-sites["bytes"]).argsort(kind="stable")][:_MOST_SITES]:
@@ -250,9 +273,61 @@ def _block(page: Page, view: View, pick: BlockPick) -> None:
         add_stack(page, run, run.stack(block["stack"]), "Allocated at")
 
 
+def _pin(page: Page, view: View, pick: PinPick) -> None:
+    pin, run = pick.pin, view.subject.run
+    page.title(f"{counted(pin.blocks, 'block')} pinning {format_bytes(pin.pinned_bytes)}")
+    page.paragraph("They keep mostly free segments from going back to the driver. The map marks them.")
+    first = Link(f"{pin.addresses[0]:#x}", {"pick": BlockPick(pin.addresses[0], pick.sample, pick.event)})
+    page.facts(
+        [
+            ("Their size", exact_bytes(pin.bytes)),
+            ("Alive since", None if pin.since_step is None else f"step {pin.since_step:,}"),
+            ("Held by", _holder_link(pin.holder) if pin.holder else None),
+            ("Worst block", first),
+        ]
+    )
+    state = layout_at(view.subject, Moment(pick.sample, pick.event))
+    add_stack(page, run, run.stack(state.blocks["stack"][state.find(pin.addresses[0])]), "Allocated at")
+
+
+def _anatomy_notes(page: Page, anatomy: Anatomy) -> None:
+    for label, text in peak_rows(anatomy, ""):
+        if label in ("what", "made of", "guessed", "note"):
+            lead = {"made of": "Made of ", "guessed": "Guessed from the stacks: "}.get(label, "")
+            page.paragraph(f"{lead}{text}{'.' * bool(lead)}", ink="muted" if label == "note" else "text")
+
+
+def _instant(page: Page, view: View, step: TracedStep) -> None:
+    run, instant = view.subject.run, view.step_cursor
+    page.title(f"{format_bytes(step.totals[instant])} {instant_name(step, instant)}")
+    if view.steps and view.steps.anatomy and step is view.steps.highest and instant == step.peak:
+        _anatomy_notes(page, view.steps.anatomy)
+    row = step.trace.rows[step.moments[instant]]
+    action = {EventKind.ALLOC: "Just allocated", EventKind.FREE: "Just freed"}.get(
+        row["kind"], "Not allocated"
+    )
+    module = step.modules.find(int(row["module"]))
+    page.heading(action)
+    page.facts(
+        [
+            ("Size", exact_bytes(row["size"])),
+            ("Shape", run.text(row["shape"]).replace("x", " \u00d7 ")),
+            ("Operator", run.text(row["node"] or row["operation"])),
+            ("Module", module and (module.name or module.model)),
+        ]
+    )
+    if row["stack"]:
+        add_stack(page, run, run.stack(row["stack"]), "Where", whole=False)
+
+
 def _run(page: Page, view: View) -> None:
     subject, run = view.subject, view.subject.run
-    if view.axis == "event" and subject.trace is not None and (event := moment_at(view).event) is not None:
+    event = moment_at(view).event if view.axis == "event" else None
+    if event is not None and (anatomy := anatomy_of(subject)) and anatomy.event == event:
+        page.title(f"The peak: {headline(anatomy)}")
+        _anatomy_notes(page, anatomy)
+        page.heading("This run")
+    elif event is not None and subject.trace is not None:
         row = subject.trace.events(event, event + 1)[0]
         action = next((a.name for a in Action if a == row["action"]), "unknown").lower().replace("_", " ")
         page.title(f"Event {event:,}: {action}")

@@ -1,20 +1,29 @@
-"""The cursor, range and panel that show the evidence for a finding."""
+"""The cursor, range and pane that show the evidence for a finding."""
 
 from __future__ import annotations
 
 import math
 from typing import Any
 
-from memviewer.analysis.common.finding import Finding, Kind, Severity
+from memviewer.analysis.allocator.causes import TITLES, Cause
+from memviewer.analysis.common.finding import Finding, Kind
+from memviewer.gui.model.growth import place_of_figure
 from memviewer.gui.model.state import View
 
-_PANELS = {
-    Kind.FRAGMENTATION: "fragmentation",
-    Kind.OOM: "fragmentation",
-    Kind.FIXED_COST: "flame",
+_PANES = {
+    Kind.FIXED_COST: "peak",
     Kind.CONTENTION: "processes",
-    Kind.COPY_ON_WRITE: "processes",
+    Kind.KILLED: "processes",
+    Kind.EXIT: "processes",
 }
+_FAILURE_PANES = {
+    Cause.FRAGMENTATION: "fragmentation",
+    Cause.PRIVATE_POOLS: "fragmentation",
+    Cause.GRAPH_CAPTURE: "fragmentation",
+    Cause.OTHER_PROCESS: "ledger",
+    Cause.OUTSIDE: "ledger",
+}
+"""For failures that tensors did not cause, of which the Peak view would show nothing."""
 
 
 def at_moment(view: View, sample: int | None, event: int | None = None) -> dict[str, Any]:
@@ -38,29 +47,57 @@ def at_moment(view: View, sample: int | None, event: int | None = None) -> dict[
     return {**changes, "following": False}
 
 
+def _pane(finding: Finding, view: View) -> str:
+    on_gpu = view.subject.device != "cpu"
+    if finding.kind == Kind.OOM:
+        if not on_gpu and not view.subject.traced_rows:
+            return "processes"
+        return next((pane for c, pane in _FAILURE_PANES.items() if finding.title.endswith(TITLES[c])), "peak")
+    if finding.kind == Kind.FRAGMENTATION and on_gpu:
+        return "fragmentation"
+    return _PANES.get(finding.kind, "leaks")
+
+
 def evidence_for(finding: Finding, view: View) -> dict[str, Any]:
     """`view` already has the finding's process and device."""
     subject = view.subject
-    panel = "leaks" if finding.holder and finding.severity == Severity.LEAK else _PANELS.get(finding.kind)
-    if panel is None or (finding.kind == Kind.OOM and subject.device == "cpu"):
-        panel = "leaks" if finding.holder else "timeline" if subject.device == "cpu" else "ledger"
-    changes = {"pick": finding, "holder": finding.holder, "panel": panel, "range": view.extent, "span": None}
+    changes = {
+        "pick": finding,
+        "finding": finding,
+        "holder": None if finding.shares else finding.holder,
+        "panel": _pane(finding, view),
+        "range": view.extent,
+        "span": None,
+        "baseline": None,
+        "stretch": "failure" if finding.kind == Kind.OOM else "peak",
+        "instant": None,
+    }
     moment = at_moment(view, finding.sample, finding.event)
-    if not moment and (finding.step is not None or finding.time is not None):
-        time = math.nan if finding.time is None else finding.time
-        x = float(subject.axes.locate(view.axis, finding.step or 0, time))
-        if finding.time is None:
-            x = float(subject.axes.convert(finding.step, "step", view.axis))
-        if not math.isnan(x):
-            moment = {"cursor": min(x, view.extent[1]), "sample": None, "event": None, "following": False}
-    return {**changes, **moment, "baseline": None}
+    x = math.nan
+    if finding.shares and view.axis != "event":
+        x = place_of_figure(view, finding)
+    elif not moment and finding.time is not None:
+        x = float(subject.axes.locate(view.axis, finding.step or 0, finding.time))
+    elif not moment and finding.step is not None:
+        x = float(subject.axes.convert(finding.step, "step", view.axis))
+    if not math.isnan(x):
+        moment = {
+            "sample": None,
+            "event": None,
+            **moment,
+            "cursor": min(x, view.extent[1]),
+            "following": False,
+        }
+    return {**changes, **moment}
 
 
 def resting_place(view: View) -> dict[str, Any]:
-    """The cursor for a run with no finding: the last deep sample before the program's locals were gone."""
+    """For a run with no finding: a snapshot's peak, or the last deep sample before the locals were gone."""
     subject = view.subject
     if subject.run.kind == "snapshot":
-        return {"panel": "fragmentation"}
+        if subject.peak_event is None:
+            return {"panel": "fragmentation"}
+        return {**at_moment(view, None, subject.peak_event), "panel": "peak"}
     if not len(subject.samples):
-        return {"panel": "processes"}
+        return {"panel": "peak" if subject.traced_rows else "processes"}
     return at_moment(view, subject.nearest_sample(view.axis, view.extent[1], ~subject.triggered("exit")))

@@ -45,6 +45,18 @@ _TERMS = {
     "age": "For how many steps its oldest content has existed.",
     "items": "The length of the container.",
     "largest free block": "The largest request that the cache could serve without asking the driver.",
+    "in all": "The sum of the layers.",
+    "share": "What the chosen holder keeps of this chart. Esc clears the choice.",
+    "optimizer state": "Such as Adam's two moments for each parameter.",
+    "temporaries": "What lives within one operator, one backward or one update.",
+    "inputs": "Made outside the model, and passed to it or alive when it is called.",
+    "workspaces": "What cuBLAS and the like take once and keep.",
+    "room": "What the device has for tensors: its size, less what lies outside the allocator.",
+    "saved for backward": "Tensors that only autograd graphs hold.",
+    "autograd nodes": "The nodes of graphs, in the host's memory, at a typical size each.",
+    "correction by the counters": "Holders are measured roughly, and the allocators' counters exactly.",
+    "no holder found": "The counters show this growth, but no name in the program that was searched holds it.",
+    "measured in its pool": "What the counter gained since the growth began, with any holders' shares.",
     "deep sample": "A look at every live tensor, graph and holder, taken at widening intervals.",
 }
 

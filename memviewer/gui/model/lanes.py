@@ -2,62 +2,156 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from memviewer.analysis.allocator.fragmentation import Cache, cache_of, trend
+from memviewer.analysis.allocator.fragmentation import trend
+from memviewer.analysis.common.process_groups import leads, process_name
 from memviewer.common.palette import cycle
 from memviewer.gui.model.curves import NO_POINTS, Curve, Lane, Points, Reader
-from memviewer.gui.model.layouts import layout_at, moment_at
+from memviewer.gui.model.growth import growth_lane, holders_of, shares_in
 from memviewer.gui.model.stacks import device_lane
 from memviewer.gui.model.state import View
 from memviewer.gui.model.subject import Subject
+from memviewer.gui.model.views import TIMELINE, view_of
+from memviewer.store.core.holder_paths import lies_under, variable_name
 from memviewer.store.core.tables import Rows
 
 _MEASURES = {"Stranded": "warning", "Reusable": "free", "Largest free block": "accent"}
-_MOST_METRICS = 12
-_MOST_OVERLAID = 11
+_MOST_METRICS, _MOST_OVERLAID, _MOST_PROCESSES, _PROCESS_POINTS = 12, 11, 6, 400
+_ON_DEVICE = ("tensor_bytes", "saved_bytes")
 
 
-def read_lanes(view: View, between: tuple[float, float] | None, points: int) -> list[Lane]:
-    subject, reader = view.subject, Reader(view.subject, view.axis, between, points)
-    lanes = [device_lane(reader)]
-    if view.axis != "event":
-        lanes += [_host(reader), _autograd(reader), _duration(reader)]
-        lanes += [_metric(reader, name) for name in subject.metrics[:_MOST_METRICS]]
-        if view.holder is not None:
-            lanes.insert(0, _holder(reader, view.holder))
+def read_lanes(view: View, between: tuple[float, float] | None, points: int, most: int) -> list[Lane]:
+    """The main chart, and after it as many of the other lanes as make `most`."""
+    reader, lanes = Reader(view.subject, view.axis, between, points), list[Lane]()
     others = [one for one in view.others[:_MOST_OVERLAID] if view.axis in one.offered_axes]
-    for number, other in enumerate(others):
-        colour = cycle(number + 4)
-        for lane in lanes:
-            line = _counterpart(replace(reader, subject=other), lane.key, view.holder)
-            if line is not None:
+    for key in _lane_keys(view):
+        lane = _lane(view, reader, key)
+        if view.holder is not None and lane.curves and (share := _share(reader, key, view)):
+            lane.curves.append(share)
+        for number, other in enumerate(others):
+            if line := _counterpart(view, replace(reader, subject=other), key):
+                term, colour = line.term or line.label, cycle(number + 4)
                 lane.curves.append(
-                    replace(
-                        line,
-                        label=other.run.name,
-                        colour=colour,
-                        style="dashed",
-                        term=line.term or line.label,
-                    )
+                    replace(line, label=other.run.name, colour=colour, style="dashed", term=term)
                 )
-    return [lane.tidied() for lane in lanes]
+        lane = lane.tidied()
+        if lane.curves or view.panel == TIMELINE:
+            lanes.append(lane)
+        if len(lanes) == most:
+            break
+    return lanes or [device_lane(reader).tidied()]
 
 
-def _counterpart(reader: Reader, key: str, holder: str | None) -> Curve | None:
-    """The one curve that stands for another run in a lane."""
-    if key == "device":
-        layers = [c for c in device_lane(reader).curves if c.style == "layer" and c.colour == "used"]
-        return replace(layers[-1], term="allocated") if layers else None
+def _lane_keys(view: View) -> list[str]:
+    subject = view.subject
+    if view.axis == "event":
+        return ["device"]
+    keys = ["device", *["holder"] * (view.holder is not None), *["processes"] * (len(subject.processes) > 1)]
+    keys += [
+        "autograd",
+        "duration",
+        "host",
+        "saved",
+        *(f"metric {name}" for name in subject.metrics[:_MOST_METRICS]),
+    ]
+    if view.panel == TIMELINE:
+        return ["growth"] * bool(shares_in(view)) + keys
+    return list(dict.fromkeys([_main_key(view), *keys]))
+
+
+def _main_key(view: View) -> str:
+    """The chart of which the chosen holder is a share."""
+    if view.panel == "compare" and view.holder is not None:
+        return "holder"
+    if view_of(view.panel) != "growth":
+        return "device"
+    if (
+        view.finding
+        and shares_in(view)
+        and (not view.holder or lies_under(view.holder, *holders_of(view.finding)))
+    ):
+        return "growth"
+    if view.holder is None:
+        return "host" if view.panel == "processes" else "device"
+    rows = _rows_of(view.subject, view.holder)
+    return (
+        "device"
+        if 2 * _sizes_on(view.subject, rows, view.subject.device).sum() >= rows["retained_bytes"].sum()
+        else "host"
+    )
+
+
+def _lane(view: View, reader: Reader, key: str) -> Lane:
+    if key == "growth":
+        return growth_lane(view)
     if key == "holder":
-        return _holder(reader, holder or "").curves[0]
+        points = _holder_points(reader, view.holder or "", lambda rows: rows["retained_bytes"])
+        curves = [Curve("Retained", "leak", points, "samples")]
+        return Lane(
+            key, variable_name(view.holder or ""), curves, "No deep sample of this process has that holder."
+        )
     if key.startswith("metric "):
-        return _metric(reader, key.removeprefix("metric ")).curves[0]
-    if key == "autograd":
-        return _autograd(reader).curves[-1]
-    return (_host if key == "host" else _duration)(reader).curves[0]
+        return _metric(reader, key.removeprefix("metric "))
+    readers = {"device": device_lane, "processes": _processes, "autograd": _nodes, "saved": _saved}
+    return {**readers, "duration": _duration, "host": _host}[key](reader)
+
+
+def _counterpart(view: View, reader: Reader, key: str) -> Curve | None:
+    """The one curve that stands for another run in a lane."""
+    if key in ("growth", "processes"):
+        return None
+    curves = _lane(view, reader, key).curves
+    if key != "device":
+        return curves[0]
+    layers = [curve for curve in curves if curve.style == "layer" and curve.colour == "used"]
+    return replace(layers[-1], term="allocated") if layers else None
+
+
+def _share(reader: Reader, key: str, view: View) -> Curve | None:
+    """The part of a lane that the chosen holder keeps."""
+    subject, path = reader.subject, view.holder or ""
+    sizes: dict[str, Callable[[Rows], Rows]] = {
+        "device": lambda rows: _sizes_on(subject, rows, subject.device),
+        "host": lambda rows: rows["python_bytes"] + rows["node_bytes"] + _sizes_on(subject, rows, "cpu"),
+    }
+    if view.finding and lies_under(path, *holders_of(view.finding)):
+        sizes["growth"] = lambda rows: rows["retained_bytes"]
+    if key not in sizes or reader.axis == "event":
+        return None
+    return Curve(variable_name(path), "text", _holder_points(reader, path, sizes[key]), "share", term="share")
+
+
+def _sizes_on(subject: Subject, rows: Rows, device: str) -> Rows:
+    here = np.array([(subject.run.text(text) or "cpu") == device for text in rows["device"]], bool)
+    sizes: Rows = sum(np.maximum(rows[column], 0) for column in _ON_DEVICE) * here
+    return sizes
+
+
+def _processes(reader: Reader) -> Lane:
+    subject, curves = reader.subject, list[Curve]()
+    others = [one for one in subject.processes if one.index != subject.index]
+    for one in sorted(others, key=lambda one: (not leads(one), -one.steps, one.index))[:_MOST_PROCESSES]:
+        series = subject.kept(
+            ("process", one.index),
+            partial(
+                subject.run.series,
+                "steps" if one.start else "watch",
+                "rss",
+                one.index,
+                axis="time",
+                points=_PROCESS_POINTS,
+            ),
+        )
+        x = subject.axes.convert(series.time - subject.axes.origin, "time", reader.axis)
+        name = process_name(one)
+        label = f"{name} (pid {one.pid})" if name in (curve.label for curve in curves) else name
+        curves.append(Curve(label, cycle(len(curves)), Points.of(x, series.high), term="rss"))
+    return Lane("processes", "RSS of others", curves, "No other process was read.", 1)
 
 
 def _resident(reader: Reader) -> Points:
@@ -100,30 +194,34 @@ def _holders(subject: Subject) -> Rows:
     return subject.kept("holders", lambda: subject.run.table("holders", subject.index))
 
 
-def _autograd(reader: Reader) -> Lane:
-    subject = reader.subject
-    backward = subject.triggered("backward")
-    on_trend, peaks = subject.samples[~backward], subject.samples[backward]
-    if (
-        len(on_trend) > 1
-        and subject.triggered("exit")[~backward][-1]
-        and on_trend["nodes"][-1] < on_trend["nodes"][-2]
-    ):
-        on_trend = on_trend[:-1]  # the program had returned from its loop, which says nothing of the trend
-    curves = [
-        Curve("Saved", "activation", reader.sampled(on_trend["sample"], on_trend["saved_bytes"]), "samples"),
-        Curve(
-            "Before backward",
-            "activation",
-            reader.sampled(peaks["sample"], peaks["saved_bytes"]),
-            "dots",
-            term="saved",
-        ),
-        Curve("Nodes", "accent", reader.sampled(on_trend["sample"], on_trend["nodes"]), "samples", "count"),
-    ]
-    return Lane(
-        "autograd", "Autograd", curves, "Graphs are counted at deep samples, and this process has none."
+def _trend_samples(subject: Subject) -> Rows:
+    samples = subject.samples[~subject.triggered("backward")]
+    left = subject.triggered("exit")[~subject.triggered("backward")][-1:].any()
+    # The program had returned from its loop, which says nothing of the trend.
+    return (
+        samples[:-1] if len(samples) > 1 and left and samples["nodes"][-1] < samples["nodes"][-2] else samples
     )
+
+
+def _nodes(reader: Reader) -> Lane:
+    samples = _trend_samples(reader.subject)
+    curve = Curve("Nodes", "rose", reader.sampled(samples["sample"], samples["nodes"]), "samples", "count")
+    return Lane(
+        "autograd", "Autograd", [curve], "Graphs are counted at deep samples, and this process has none.", 1
+    )
+
+
+def _saved(reader: Reader) -> Lane:
+    samples, peaks = (
+        _trend_samples(reader.subject),
+        reader.subject.samples[reader.subject.triggered("backward")],
+    )
+    between, before = (reader.sampled(rows["sample"], rows["saved_bytes"]) for rows in (samples, peaks))
+    curves = [
+        Curve("Between steps", "activation", between, "samples", term="saved"),
+        Curve("Before backward", "activation", before, "dots", term="saved"),
+    ]
+    return Lane("saved", "Saved for backward", curves, "This process has no deep sample.", 1)
 
 
 def _duration(reader: Reader) -> Lane:
@@ -145,33 +243,22 @@ def _metric(reader: Reader, name: str) -> Lane:
     return Lane(f"metric {name}", name, [curve], "It has no finite value.", 1)
 
 
-def _holder(reader: Reader, path: str) -> Lane:
-    subject, everyone = reader.subject, _holders(reader.subject)
-
+def _rows_of(subject: Subject, path: str) -> Rows:
     def matching() -> Rows:
+        everyone = _holders(subject)
         numbers = [number for number in np.unique(everyone["path"]) if subject.run.text(number) == path]
         return everyone.compress(np.isin(everyone["path"], numbers))
 
-    rows = subject.kept(("holder", path), matching)
+    return subject.kept(("holder", path), matching)
+
+
+def _holder_points(reader: Reader, path: str, size: Callable[[Rows], Rows]) -> Points:
+    subject, rows = reader.subject, _rows_of(reader.subject, path)
     # A complete search that does not list the path found next to nothing there.
     looked = subject.samples[(subject.samples["complete"] > 0) & subject.triggered("step", "timer", "manual")]
     absent = np.setdiff1d(looked["sample"], rows["sample"])
-    backward = np.isin(rows["sample"], subject.samples["sample"][subject.triggered("backward")])
-    on_trend, peaks = rows[~backward], rows[backward]
-    line = reader.sampled(
-        np.append(on_trend["sample"], absent), np.append(on_trend["retained_bytes"], 0 * absent)
-    )
-    curves = [
-        Curve("Retained", "leak", line, "samples"),
-        Curve(
-            "Before backward",
-            "leak",
-            reader.sampled(peaks["sample"], peaks["retained_bytes"]),
-            "dots",
-            term="retained",
-        ),
-    ]
-    return Lane("holder", path, curves, "No deep sample of this process has that holder.")
+    rows = rows[~np.isin(rows["sample"], subject.samples["sample"][subject.triggered("backward")])]
+    return reader.sampled(np.append(rows["sample"], absent), np.append(size(rows), 0 * absent))
 
 
 def fragmentation_lane(view: View) -> Lane | None:
@@ -188,23 +275,12 @@ def fragmentation_lane(view: View) -> Lane | None:
     else:
         x = subject.axes.convert([point.event for point in points], "event", view.axis)
     known = np.isfinite(x)
-    columns = np.array([_measures(point.cache, point.largest_free_block_bytes) for point in points]).T
+    columns = np.array([(p.cache.stranded, p.cache.releasable, p.largest_free_block_bytes) for p in points]).T
     curves = [
         Curve(name, colour, Points.of(x[known], values[known]), "samples")
         for (name, colour), values in zip(_MEASURES.items(), columns, strict=True)
     ]
     return Lane("fragmentation", "Fragmentation", curves, weight=1, erratic=True).tidied()
-
-
-def fragmentation_now(view: View) -> dict[str, tuple[float, bool]]:
-    """That lane's values at the cursor."""
-    state = layout_at(view.subject, moment_at(view))
-    values = _measures(cache_of(state), state.largest_free_block_bytes)
-    return {name: (value, True) for name, value in zip(_MEASURES, values, strict=True)}
-
-
-def _measures(cache: Cache, largest: int) -> tuple[int, int, int]:
-    return cache.stranded, cache.releasable, largest
 
 
 def headline(reader: Reader) -> Points:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from memviewer.common.palette import cycle
 from memviewer.gui.model.axes import Axis, Floats
 from memviewer.gui.model.subject import Subject
 
@@ -21,6 +22,7 @@ class Phase(NamedTuple):
     name: str
     starts: Floats
     stops: Floats
+    colour: str = ""
 
 
 def phases_between(subject: Subject, axis: Axis, low: float, high: float) -> list[Phase] | None:
@@ -39,11 +41,11 @@ def phases_between(subject: Subject, axis: Axis, low: float, high: float) -> lis
     places = axes.locate(axis, rows["step"], rows["time"])
     rows, places = rows[np.isfinite(places)], places[np.isfinite(places)]
     found = []
-    for name in np.unique(rows["name"]):
+    for number, name in enumerate(np.unique(rows["name"])):
         mine = rows["name"] == name
         depth = np.cumsum(np.append(0, np.where(rows["begins"][mine] > 0, 1, -1)))
         # A phase may have begun before the rows that were read, and may not have ended yet.
         change = np.diff(np.concatenate([[0], depth > depth.min(), [0]]))
         edges = np.concatenate([[0], places[mine], [subject.extent(axis)[1]]])
-        found.append(Phase(run.text(name), edges[change > 0], edges[change < 0]))
+        found.append(Phase(run.text(name), edges[change > 0], edges[change < 0], cycle(number)))
     return sorted(found, key=lambda phase: -float(np.max(phase.stops - phase.starts, initial=0)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from memviewer.analysis.allocator.fragmentation import Pin
 from recorder.format import Stack
 
 
@@ -33,3 +34,14 @@ class StackPick:
     title: str
     bytes: int
     stack: Stack
+    whole: bool = True
+    """False when only its largest part has that stack."""
+
+
+@dataclass(frozen=True)
+class PinPick:
+    """Blocks from one line that keep mostly free segments reserved."""
+
+    pin: Pin
+    sample: int | None
+    event: int | None

@@ -29,8 +29,6 @@ LEDGER_PARTS = {
     "unsplit": ("Not PyTorch's", "foreign"),
 }
 """From the bottom up, with the label and colour of each."""
-_SPIKE = 0.3
-"""Half the width, in steps, of a deep sample that was taken inside a step."""
 
 
 def device_lane(reader: Reader) -> Lane:
@@ -54,12 +52,15 @@ def device_lane(reader: Reader) -> Lane:
             )
         ]
     return Lane(
-        "device", subject.device, [*curves, _capacity(reader, capacity)], "No reading of this device yet.", 3
+        "device",
+        subject.device,
+        [*curves, capacity_of(subject, capacity)],
+        "No reading of this device yet.",
+        3,
     )
 
 
-def _capacity(reader: Reader, seen: Floats | None = None) -> Curve:
-    subject = reader.subject
+def capacity_of(subject: Subject, seen: Floats | None = None) -> Curve:
     known = [] if seen is None else seen[np.isfinite(seen)][-1:].tolist()
     watched = subject.whole("gpu_watch", "total_bytes", subject.device).high.max(initial=0)
     size = known[0] if known else device_total(*subject.key) or device_facts(*subject.key).capacity or watched
@@ -85,26 +86,20 @@ def _ledger(reader: Reader) -> tuple[dict[str, Points], Floats]:
 def _categories(reader: Reader, total: Points) -> list[Curve]:
     """`total` is known at every step, and its categories only at deep samples.
 
-    The layers include what samples found and `total` lacks, such as weights mapped from a file.
+    Samples from within a step are left out, since looking must not change the curve. The layers include
+    what samples found and `total` lacks, such as weights mapped from a file.
     """
     subject = reader.subject
     usage = subject.usage[[subject.run.text(device) == subject.device for device in subject.usage["device"]]]
     sums = np.cumsum([np.maximum(usage[category], 0) for category in CATEGORIES], axis=0)
     between_steps = np.isin(usage["sample"], subject.samples["sample"][subject.triggered("step")])
     at_exit = np.isin(usage["sample"], subject.samples["sample"][subject.triggered("exit")])
-    on_trend = trend_samples(between_steps, at_exit, sums[-1])
+    before_backward = np.isin(usage["sample"], subject.samples["sample"][subject.triggered("backward")])
+    on_trend = trend_samples(between_steps, at_exit, sums[-1]) & ~before_backward
     base = [reader.sampled(usage["sample"][on_trend], top[on_trend]) for top in sums]
-    if not len(base[0].x):
+    if not len(known := base[0].x):
         return [Curve("Allocated", "used", total, "layer")]
-    inside = ~on_trend & ~at_exit
-    spikes = [reader.sampled(usage["sample"][inside], top[inside]) for top in sums]
-    known = np.concatenate([base[0].x, spikes[0].x])
-    in_steps = subject.axes.convert(spikes[0].x, reader.axis, "step")
-    feet = subject.axes.convert([in_steps - _SPIKE, in_steps + _SPIKE], "step", reader.axis).ravel()
-    x = np.unique(np.concatenate([total.x, known, feet]))
-    x = x[
-        (x >= min(known.min(), total.x.min(initial=np.inf))) & (x <= max(known.max(), total.x.max(initial=0)))
-    ]
+    x = np.unique(np.concatenate([total.x, known]))
     tops = [points.at(x) for points in base]
     low = high = tops[-1]
     if len(total.x):
@@ -113,11 +108,10 @@ def _categories(reader: Reader, total: Points) -> list[Curve]:
         offset = Points.of(base[0].x, missing if exact.all() else np.minimum.accumulate(missing))
         low, high = (np.interp(x, total.x, values) + offset.at(x) for values in (total.low, total.high))
         tops = [np.minimum(top, high) for top in tops]
-    for number, top in enumerate([*tops, low, high]):
-        for sampled in (base, spikes):
-            values = sampled[min(number, len(CATEGORIES) - 1)]
-            at = np.searchsorted(x, values.x)
-            top[at] = values.high if number < len(CATEGORIES) else np.maximum(top[at], values.high)
+    at = np.searchsorted(x, known)
+    for top, sampled in zip(tops, base, strict=True):
+        top[at] = sampled.high
+    low[at], high[at] = np.maximum(low[at], base[-1].high), np.maximum(high[at], base[-1].high)
     layers = [
         Curve(CATEGORY_LABELS[category], category, Points(x, top, top), "layer", known=known)
         for category, top in zip(CATEGORIES, tops, strict=True)
@@ -143,6 +137,6 @@ def _event_lane(reader: Reader) -> Lane:
         layers += [
             Curve("Cached", "cached", parts[1], "layer"),
             Curve("Reserved", "muted", parts[1]),
-            _capacity(reader),
+            capacity_of(subject),
         ]
     return Lane("device", subject.device, layers, weight=3, held=True)

@@ -10,8 +10,12 @@ from typing import Any
 import numpy as np
 
 from memviewer.analysis.common.finding import Finding
+from memviewer.analysis.peak.steps import TracedStep
 from memviewer.gui.model.axes import Axis
+from memviewer.gui.model.steps import StepList, Stretch
 from memviewer.gui.model.subject import Subject
+from memviewer.gui.model.views import STEP_PANES
+from memviewer.store.core.run import Run
 
 _NARROWEST = {"step": 0.01, "time": 1e-4, "event": 8.0}
 _HISTORY = 100
@@ -36,12 +40,21 @@ class View:
     baseline: int | None = None
     event: int | None = None
     holder: str | None = None
-    """The path whose history has a lane."""
+    """The path whose share of the chart is shaded."""
     pick: object = None
     """What the details drawer describes."""
     panel: str = "leaks"
     findings: tuple[Finding, ...] | None = None
     """None until the analysis has ended."""
+    finding: Finding | None = None
+    """The one in the verdict."""
+    steps: StepList | None = None
+    """None until the Peak view has asked for them."""
+    stretch: Stretch = "peak"
+    instant: int | None = None
+    """The cursor within a traced step. None is its failure, or else its peak."""
+    pair: tuple[Run, Run] | None = None
+    """Before and after."""
     following: bool = False
     dark: bool = False
 
@@ -51,6 +64,23 @@ class View:
             one.extent(self.axis) for one in (self.subject, *self.others) if self.axis in one.offered_axes
         ]
         return 0.0, max((high for _, high in extents), default=1.0)
+
+    @property
+    def step(self) -> TracedStep | None:
+        """The traced step that takes the place of the run in the chart."""
+        return self.steps.chosen(self.stretch) if self.steps and self.panel in STEP_PANES else None
+
+    @property
+    def awaits_steps(self) -> bool:
+        wanted = self.panel in STEP_PANES and self.stretch != "run"
+        return wanted and self.steps is None and self.subject.traced_rows > 0
+
+    @property
+    def step_cursor(self) -> int:
+        step = self.step
+        assert step is not None
+        instant = next(one for one in (self.instant, step.failure, step.peak) if one is not None)
+        return min(instant, len(step.moments) - 1)
 
     @property
     def deep_sample(self) -> int | None:
@@ -135,7 +165,7 @@ class ViewState:
         if source:
             now, then = self.view, source.pop()
             target.append(now)
-            kept: dict[str, Any] = {"dark": now.dark, "hover": None, "following": False}
+            kept: dict[str, Any] = {"dark": now.dark, "hover": None, "following": False, "pair": now.pair}
             if then.subject.run is now.subject.run:
                 kept["findings"] = now.findings
             if then.subject.key == now.subject.key:
@@ -253,6 +283,9 @@ class ViewState:
             "axis": axis,
             "baseline": None,
             "hover": None,
+            "steps": None,
+            "instant": None,
+            "stretch": "peak",
             **_UNPINNED,
         }
         kept = axis == view.axis != "event" and view.range != view.extent and view.range[1] <= end

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
@@ -39,10 +40,19 @@ class TimelineMark(NamedTuple):
     event: int | None = None
 
 
+class _Slot:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.version: object = None
+        self.value: list[Any] = []
+
+
 class Subject:
     """One process and device of a run, as of one refresh. Build it off the UI thread; any thread may call."""
 
-    def __init__(self, run: Run, process: int | None = None, device: str | None = None) -> None:
+    def __init__(
+        self, run: Run, process: int | None = None, device: str | None = None, earlier: Subject | None = None
+    ) -> None:
         self.run = run
         self.live = run.live
         self._size = _size(run)
@@ -68,6 +78,10 @@ class Subject:
         self.allocator = found.get(self.device)
         self.trace = self.allocator.trace if self.allocator else None
         self.key = (run, index, self.device)
+        self._lasting: dict[str, _Slot] = earlier._lasting if earlier and earlier.key == self.key else {}
+        self.traced_rows = run.tables.length("traced_events")
+        self.peak_event = int(self.trace.series(points=1).peak_event[0]) if self.trace else None
+        self.step_noun = "batch" if self.process.step_source == "batch" else "step"
 
         began = [one.began for one in self.processes if math.isfinite(one.began)]
         origin, ends = min(began, default=0.0), self.whole("steps", "duration")
@@ -87,7 +101,7 @@ class Subject:
         self.run.refresh()
         if (self.live, self._size) == (self.run.live, _size(self.run)):
             return self
-        return Subject(*self.key) if keep else Subject(self.run)
+        return Subject(*self.key, earlier=self) if keep else Subject(self.run, earlier=self)
 
     def _last_step_time(self) -> Floats:
         last = self.process.steps
@@ -130,6 +144,15 @@ class Subject:
         result: T = self._kept[name]
         return result
 
+    def lasting(self, name: str, version: object, derive: Callable[[], T]) -> T:
+        """Like `kept`, for what is slow: it outlasts refreshes, and is computed once for each `version`."""
+        slot = self._lasting.setdefault(name, _Slot())
+        with slot.lock:
+            if not slot.value or slot.version != version:
+                slot.value, slot.version = [derive()], version
+            result: T = slot.value[0]
+        return result
+
     def triggered(self, *triggers: str) -> Any:
         """A mask of the `samples` that had one of these triggers."""
         return self.kept(triggers, lambda: np.array([name in triggers for name in self._triggers], bool))
@@ -165,7 +188,7 @@ class Subject:
         if self.run.kind == "snapshot":
             return "the final state"
         where = (
-            f"step {max(row['step'], 0):,}"
+            f"{self.step_noun} {max(row['step'], 0):,}"
             if self.process.steps
             else f"{row['time'] - self.axes.origin:.1f} s"
         )
@@ -235,4 +258,7 @@ def describe_run(subject: Subject) -> str:
         ),
     )
     steps = max(process.steps for process in mains)
-    return describe_ending(subject.run, worst) + (f" after {counted(steps, 'step')}" if steps else "")
+    text = describe_ending(subject.run, worst) + (f" after {counted(steps, 'step')}" if steps else "")
+    if subject.step_noun == "batch":
+        text += f"; this worker loaded {subject.process.steps:,} of the batches"
+    return text

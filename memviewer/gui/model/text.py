@@ -5,6 +5,8 @@ from __future__ import annotations
 import html
 import math
 import re
+from bisect import bisect_right
+from collections.abc import Callable
 from typing import Any
 
 from memviewer.common.errors import MemviewerError
@@ -13,6 +15,7 @@ from memviewer.common.units import format_bytes, format_change
 from memviewer.store.core.run import Run
 
 _LONGEST = 2000
+_PLACE = re.compile(r"(?:(?<=\.py)|(?<=\.ipynb)|(?<=>)):\d+")
 
 
 def literal(text: str) -> str:
@@ -27,6 +30,21 @@ def escape(text: str) -> str:
 def tooltip(*lines: str) -> str:
     """Escape text as markup, since Qt would otherwise guess whether a tooltip is markup."""
     return f"<qt>{'<br>'.join(map(escape, filter(None, lines)))}</qt>" if any(lines) else ""
+
+
+def shortened(text: str, width: float, measure: Callable[[str], float]) -> str:
+    """Cut to a width. A file's name gives way in its middle before its line number does."""
+    if measure(text) <= width:
+        return text
+
+    def longest(cut: Callable[[int], str], most: int) -> str:
+        return cut(max(bisect_right(range(most), width, key=lambda keep: measure(cut(keep))) - 1, 0))
+
+    place = _PLACE.search(text)
+    if place is None or measure(text[: place.end()] + "…") <= width:
+        return longest(lambda keep: text[:keep].rstrip() + "…", len(text))
+    head, line = text[: place.start()], place[0]
+    return longest(lambda keep: f"{head[: (keep + 1) // 2]}…{head[len(head) - keep // 2 :]}{line}", len(head))
 
 
 def exact_bytes(size: float) -> str:

@@ -27,6 +27,8 @@ from memviewer.store.core.run import Run
 _ROW, _BETWEEN = 20, 3
 _MARGIN = 12
 _DEEPEST_ZOOM = 4096
+_MOST_OUTLINES = 500
+"""Beyond these, marked blocks stand out only because all others are pale."""
 
 
 class Picture(NamedTuple):
@@ -34,6 +36,8 @@ class Picture(NamedTuple):
     moment: Moment
     layout: allocator.State
     colouring: Colouring
+    marked: tuple[int, ...] = ()
+    """The blocks of the chosen pinning line."""
 
 
 class BlockView(QAbstractScrollArea):
@@ -50,6 +54,7 @@ class BlockView(QAbstractScrollArea):
         self._legend = Legend("", [], 1)
         self._picked: object = None
         self._pressed: tuple[QPointF, int] | None = None
+        self.setMinimumWidth(280)
         self.setAccessibleName("Map of segments and blocks")
         self.setFrameShape(QAbstractScrollArea.Shape.NoFrame)
         self.viewport().setMouseTracking(True)
@@ -149,9 +154,10 @@ class BlockView(QAbstractScrollArea):
                 box = QRectF(self._gutter, self._top_of(first + row), self.map.width, _ROW - _BETWEEN)
                 painter.drawImage(box, image, QRectF(0, row, self.map.width, 1))
             self._draw_headings(painter, self.map, range(first, first + rows), dark)
-            if (block := self._picked_block()) is not None:
-                painter.setPen(QPen(paint("text", dark), 2, j=Qt.PenJoinStyle.MiterJoin))
-                painter.drawRects(self.boxes_of(block))
+            painter.setPen(QPen(paint("text", dark), 2, j=Qt.PenJoinStyle.MiterJoin))
+            for block in (self._picked_block(), *self.picture.marked[:_MOST_OUTLINES]):
+                if block is not None:
+                    painter.drawRects(self.boxes_of(block))
 
     def _draw_headings(self, painter: QPainter, blocks: BlockMap, rows: range, dark: bool) -> None:
         painter.setFont(font(0.85))

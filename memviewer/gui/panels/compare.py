@@ -1,24 +1,24 @@
-"""What changed between two runs: their findings, and their memory by category and line."""
+"""What changed between two runs: their findings, their peaks, and their live tensors."""
 
 from __future__ import annotations
-
-from collections.abc import Iterable
 
 from PySide6.QtCore import Qt
 
 from memviewer.analysis.common.finding import Severity
-from memviewer.analysis.compare import Comparison, FindingChange, compare
-from memviewer.analysis.differences import Change
+from memviewer.analysis.compare import Comparison, FindingChange
+from memviewer.common.errors import MemviewerError
 from memviewer.gui.core.session import OpenRuns
+from memviewer.gui.model.changes import change_rows, finding_row
 from memviewer.gui.model.evidence import evidence_for
+from memviewer.gui.model.growth import holders_of
 from memviewer.gui.model.rows import Row, TableColumn
 from memviewer.gui.model.state import View
-from memviewer.gui.widgets.controls import search_box, splitter
+from memviewer.gui.model.verdict import comparison_of
+from memviewer.gui.widgets.controls import Splitter, button, search_box
 from memviewer.gui.widgets.panel import Panel
 from memviewer.gui.widgets.table import TableView
-from memviewer.store.core.run import Run
 
-_FINDINGS = (TableColumn("Status", width=9), TableColumn("Finding"))
+_FINDINGS = (TableColumn("Status", width=10), TableColumn("Finding"))
 _CHANGES = (
     TableColumn("Memory"),
     TableColumn("Before", "bytes", width=8),
@@ -27,73 +27,53 @@ _CHANGES = (
 )
 
 
-def _section(title: str, changes: Iterable[Change]) -> list[Row]:
-    rows = [
-        Row((title, *c[:2]), (f"{c.name}   {c.device}", c.before, c.after, c.delta), aside=len(c.device))
-        for c in changes
-    ]
-    return [Row(title, (title, "", "", ""), children=rows, ink="muted")] if rows else []
+def _holder(change: FindingChange) -> str | None:
+    return next(iter(holders_of(change.finding)), change.finding.holder)
 
 
-def _finding_row(number: int, change: FindingChange) -> Row:
-    finding = change.finding
-    ink = (
-        "text"
-        if finding.severity == Severity.NOTE
-        else "good"
-        if change.status == "gone"
-        else finding.severity
-    )
-    holder = finding.holder or ""
-    text = f"{finding.severity}: {finding.title or finding.kind}   {holder}"
-    return Row(number, (change.status, text), change, tip=finding.summary, ink=ink, aside=len(holder))
-
-
-class Compare(Panel[Comparison]):
-    """The session's first run is after, and its second is before."""
-
+class Compare(Panel[tuple[Comparison, list[Row]]]):
     def __init__(self, session: OpenRuns) -> None:
-        self._after: Run = session.runs[0]
-        self._before: Run = session.runs[1]
         self.findings = TableView(session.state, _FINDINGS, self._reveal)
         self.changes = TableView(session.state, _CHANGES)
-        parts = ((self.findings, 45), (self.changes, 55))
-        super().__init__(session, splitter(Qt.Orientation.Horizontal, "compare", *parts))
-        self.caption.setObjectName("strong")
+        parts = ((self.findings, 36), (self.changes, 64))
+        super().__init__(session, Splitter(Qt.Orientation.Horizontal, "compare", *parts))
+        self.swap = button("Swap", session.swap, "Exchange before and after")
         self.search = search_box("Filter")
         self.search.textChanged.connect(self.findings.filter)
         self.search.textChanged.connect(self.changes.filter)
+        self.bar.lead(self.swap)
         self.bar.add(self.search)
+        self.bar.setVisible(session.state.view.pair is not None)
 
     def _reveal(self, row: Row) -> None:
         change: FindingChange = row.target
-        finding, run = change.finding, self._after if change.after else self._before
+        finding, pair = change.finding, self.state.view.pair
         self.session.choose(
-            run,
+            pair and pair[change.after is not None],
             finding.process,
             finding.device,
-            lambda view: {**evidence_for(finding, view), "panel": "compare"},
+            lambda view: {**evidence_for(finding, view), "holder": _holder(change), "panel": "compare"},
         )
 
     def inputs(self, view: View) -> object:
-        return self._before.live, self._after.live
+        return [(run, run.live) for run in view.pair or ()]
 
-    def load(self, view: View) -> Comparison:
-        return compare(self._before, self._after)
+    def load(self, view: View) -> tuple[Comparison, list[Row]]:
+        if view.pair is None:
+            raise MemviewerError(
+                "This view sets two runs side by side. Choose the other with \u201cCompare with…\u201d at the top, "
+                "or run `memviewer compare before.h5 after.h5 --window`."
+            )
+        comparison = comparison_of(view)
+        return comparison, change_rows(comparison, *view.pair)
 
-    def present(self, data: Comparison) -> None:
-        self.caption.say(f"{self._before.name} \u2192 {self._after.name}: {data.summary}")
+    def present(self, data: tuple[Comparison, list[Row]]) -> None:
+        (comparison, rows), names = data, [run.name for run in self.state.view.pair or ()]
+        self.caption.say("Before: {}    After: {}".format(*names))
         if not self.state.touched:
-            leaks = (change.finding for change in data.findings if change.finding.severity == Severity.LEAK)
-            first = next(leaks, None)
-            self.state.change(holder=first.holder if first else None)
+            leaks = (change for change in comparison.findings if change.finding.severity == Severity.LEAK)
+            self.state.change(holder=next(map(_holder, leaks), None))
         self.findings.fill(
-            [_finding_row(*each) for each in enumerate(data.findings)], "Neither run has a finding."
+            [finding_row(*each) for each in enumerate(comparison.findings)], "Neither run has a finding."
         )
-        steps = " and ".join(
-            f"{step:,}" for step in dict.fromkeys(data.steps) if step is not None and step >= 0
-        )
-        at = f", at step {steps}" if steps else ""
-        rows = _section(f"By category{at}", data.categories) + _section(f"By line{at}", data.lines)
-        rows += _section("Peaks", data.peaks)
         self.changes.fill(rows, "The runs have no measure in common.", [row.key for row in rows])

@@ -16,6 +16,15 @@ from memviewer.gui.widgets.controls import Bar, Caption, button, column
 from memviewer.gui.widgets.feed import Feed
 
 
+def open_in_editor(session: OpenRuns, file: str, line: int) -> None:
+    try:
+        program, *words = editor_command(file, line)
+        QProcess.startDetached(program, words)
+    except MemviewerError as error:
+        QGuiApplication.clipboard().setText(f"{file}:{line}")
+        session.notice(f"{error}. The file and line were copied")
+
+
 class _Text(QTextBrowser):
     def createMimeDataFromSelection(self) -> QMimeData:
         data = QMimeData()
@@ -33,8 +42,10 @@ class Details(QWidget):
         self.text.setOpenLinks(False)
         self.text.document().setDocumentMargin(10)
         self.text.anchorClicked.connect(self._follow)
-        self._back = button("\u2039", lambda: session.state.travel(back=True), "Back (Alt+Left)")
-        self._forward = button("\u203a", lambda: session.state.travel(back=False), "Forward (Alt+Right)")
+        self._back = button("\u2039", lambda: session.state.travel(back=True), "Back (Alt+Left)", "flat")
+        self._forward = button(
+            "\u203a", lambda: session.state.travel(back=False), "Forward (Alt+Right)", "flat"
+        )
         bar = Bar(title := Caption())
         title.say("Details")
         bar.add(self._back, self._forward)
@@ -63,10 +74,5 @@ class Details(QWidget):
         link = self.page.links[int(url.path())]
         if link.file is None:
             self._session.go(link.changes or {})
-            return
-        try:
-            program, *words = editor_command(*link.file)
-            QProcess.startDetached(program, words)
-        except MemviewerError as error:
-            QGuiApplication.clipboard().setText("{}:{}".format(*link.file))
-            self._session.notice(f"{error}. The file and line were copied")
+        else:
+            open_in_editor(self._session, *link.file)

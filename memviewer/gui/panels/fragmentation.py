@@ -1,4 +1,4 @@
-"""The allocator at the cursor: its map, the sizes of its free blocks, and what pins its segments."""
+"""The allocator at the cursor: its ledger, its map, what pins its segments, and its free blocks."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import numpy as np
 from PySide6.QtCore import Qt
 
 from memviewer.analysis.allocator.fragmentation import Fragmentation, Pin, fragmentation
+from memviewer.analysis.allocator.ledger import Ledger, state_ledger
 from memviewer.analysis.allocator.rasters import matching_stacks
 from memviewer.analysis.flame import frame_label
 from memviewer.common.errors import MemviewerError
@@ -17,24 +18,29 @@ from memviewer.gui.core.session import OpenRuns
 from memviewer.gui.model import block_colours
 from memviewer.gui.model.block_map import blend
 from memviewer.gui.model.layouts import Moment, layout_at, moment_at, moments, new_blocks
-from memviewer.gui.model.picks import BlockPick
+from memviewer.gui.model.picks import PinPick
 from memviewer.gui.model.rows import Row, TableColumn
 from memviewer.gui.model.state import View
 from memviewer.gui.panels.block_view import BlockView, Picture
 from memviewer.gui.panels.histogram import Histogram
-from memviewer.gui.widgets.controls import Choice, search_box, splitter
+from memviewer.gui.panels.ledger_bar import LedgerBar
+from memviewer.gui.widgets.controls import Choice, Splitter, column, search_box
 from memviewer.gui.widgets.feed import Feed
 from memviewer.gui.widgets.panel import Panel
 from memviewer.gui.widgets.table import TableView
 from memviewer.store.allocator import FREE, State
 from recorder.format import Frame
 
-_PINS = (TableColumn("Pinned by"), TableColumn("Strands", "bytes", "stranded", 8))
+_PINS = (
+    TableColumn("Pinned by"),
+    TableColumn("Blocks", "count", width=5),
+    TableColumn("Strands", "bytes", "stranded", 8),
+)
 _DIMMED = 0.8
 
 
 def _colouring(
-    view: View, layout: State, by: str, search: str, start: Moment | None
+    view: View, layout: State, by: str, search: str, start: Moment | None, marked: tuple[int, ...]
 ) -> block_colours.Colouring:
     run, blocks = view.subject.run, layout.blocks
     used = blocks["state"] != FREE
@@ -43,12 +49,14 @@ def _colouring(
     elif by == "age":
         colouring = block_colours.by_age(blocks["order"], view.dark)
     else:
-        colouring = block_colours.by_line(run, blocks["stack"], blocks["size"] * used, view.dark)
-    if not search and start is None:
+        colouring = block_colours.by_line(view.subject, blocks["stack"], used, view.dark)
+    if not search and start is None and not marked:
         return colouring
     lit = matching_stacks(run, search).take(blocks["stack"], mode="clip") if search else used
     if start is not None:
         lit = lit & new_blocks(layout, layout_at(view.subject, start))
+    if marked:
+        lit = np.isin(np.arange(len(blocks)), marked)
     return colouring._replace(
         colours=blend(colouring.colours, argb("base", view.dark), np.where(lit, 0, _DIMMED))
     )
@@ -70,24 +78,36 @@ def _pin_rows(pins: Sequence[Pin], moment: Moment) -> list[Row]:
         where = (
             frame_label(Frame(pin.site.file, pin.site.line, pin.site.function, True))
             if pin.site
-            else "no line"
+            else "no line of Python"
         )
         blocks = f"{counted(pin.blocks, 'block')} of {format_bytes(pin.bytes)} in all"
         tip = f"{where}: {blocks}" + f", held by {pin.holder}" * bool(pin.holder)
-        rows.append(Row(tip, (where, pin.pinned_bytes), BlockPick(pin.address, *moment), tip=tip))
+        holder = pin.holder or ""
+        values = (f"{where}   {holder}", pin.blocks, pin.pinned_bytes)
+        rows.append(Row(tip, values, PinPick(pin, *moment), tip=tip, aside=len(holder)))
     return rows
+
+
+def _pinning(view: View) -> tuple[int, ...]:
+    """The addresses of the chosen line's blocks, while the cursor is where it was chosen."""
+    pick = view.pick
+    return (
+        pick.pin.addresses
+        if isinstance(pick, PinPick) and (pick.sample, pick.event) == moment_at(view)
+        else ()
+    )
 
 
 class FragmentationPanel(Panel[tuple[Picture, str]]):
     def __init__(self, session: OpenRuns) -> None:
         state = session.state
         self.view, self.histogram = BlockView(state), Histogram(state)
-        self.pins = TableView(state, _PINS, lambda row: state.go(pick=row.target), sort=1)
-        self._side = splitter(Qt.Orientation.Vertical, "free", (self.histogram, 60), (self.pins, 40))
+        self.pins = TableView(state, _PINS, lambda row: state.go(pick=row.target), sort=2)
+        self.ledger = LedgerBar(state)
+        self._side = Splitter(Qt.Orientation.Vertical, "free", (self.pins, 50), (self.histogram, 50))
         self._options = ("category", "")
-        super().__init__(
-            session, splitter(Qt.Orientation.Horizontal, "map", (self.view, 73), (self._side, 27))
-        )
+        parts = (column(self.ledger, self.view), 69), (self._side, 31)
+        super().__init__(session, Splitter(Qt.Orientation.Horizontal, "map", *parts))
         colours = [(f"by {name}", name) for name in ("category", "age", "line")]
         self.colour = Choice("What the colours of blocks mean", lambda _: self._choose(), *colours)
         self.arrangement = Choice(
@@ -110,7 +130,14 @@ class FragmentationPanel(Panel[tuple[Picture, str]]):
         self.feed.sync()
 
     def inputs(self, view: View) -> object:
-        return view.subject.key, moments(view), view.dark, self._options, len(view.subject.samples) > 0
+        return (
+            view.subject.key,
+            moments(view),
+            view.dark,
+            self._options,
+            len(view.subject.samples) > 0,
+            _pinning(view),
+        )
 
     def load(self, view: View) -> tuple[Picture, str]:
         moment, start = moments(view)
@@ -121,7 +148,14 @@ class FragmentationPanel(Panel[tuple[Picture, str]]):
             )
         for pool in set(layout.segments["pool"].tolist()):
             view.subject.run.text(pool)  # so that the UI thread finds it cached
-        picture = Picture(view.subject.run, moment, layout, _colouring(view, layout, *self._options, start))
+        marked = (
+            tuple(np.searchsorted(layout.blocks["address"], addresses).tolist())
+            if (addresses := _pinning(view))
+            else ()
+        )
+        picture = Picture(
+            view.subject.run, moment, layout, _colouring(view, layout, *self._options, start, marked), marked
+        )
         return picture, _caption(view, moment, layout)
 
     def present(self, data: tuple[Picture, str]) -> None:
@@ -129,15 +163,18 @@ class FragmentationPanel(Panel[tuple[Picture, str]]):
         self.view.present(data[0])
         self.caption.say(data[1])
 
-    def _measure(self, view: View) -> tuple[Fragmentation, Moment] | None:
+    def _measure(self, view: View) -> tuple[Fragmentation, Ledger, Moment] | None:
         if not self.session.jobs.rested():
             return None
-        moment = moment_at(view)
-        return fragmentation(view.subject.run, view.subject.index, layout_at(view.subject, moment)), moment
+        (run, process, _), moment = view.subject.key, moment_at(view)
+        layout = layout_at(view.subject, moment)
+        return fragmentation(run, process, layout), state_ledger(run, process, layout), moment
 
-    def _present_measures(self, data: tuple[Fragmentation, Moment] | None) -> None:
+    def _present_measures(self, data: tuple[Fragmentation, Ledger, Moment] | None) -> None:
         if data is not None:
-            cpu = self.state.view.subject.device == "cpu"
-            self.histogram.present(data[0], cpu)
-            self.pins.setVisible(not cpu)
-            self.pins.fill(_pin_rows(data[0].pins, data[1]), "No small block pins a large segment.")
+            (measures, ledger, moment), cpu = data, self.state.view.subject.device == "cpu"
+            self.histogram.present(measures, cpu)
+            self.ledger.present(ledger)
+            self.pins.fill(_pin_rows(measures.pins, moment), "No small block pins a large segment.")
+            for widget in (self.ledger, self.pins):
+                widget.setVisible(not cpu)

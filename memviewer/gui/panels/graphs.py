@@ -14,6 +14,7 @@ from memviewer.common.errors import MemviewerError
 from memviewer.common.units import counted, format_bytes
 from memviewer.gui.core.session import OpenRuns
 from memviewer.gui.core.theme import font, paint
+from memviewer.gui.model.graph_layout import lay_out
 from memviewer.gui.model.layouts import no_samples
 from memviewer.gui.model.picks import HolderPick
 from memviewer.gui.model.state import View
@@ -58,7 +59,7 @@ def _graph(view: View) -> Graph:
             "should be. The keys , and . go to other deep samples, such as those just before backward."
         )
     holders.sort(key=lambda holder: -holder.retained)
-    wanted = view.holder or ""
+    wanted = view.holder or (view.finding and view.finding.holder) or ""
     holder = min(
         holders,
         key=lambda h: (h.path != wanted, not lies_under(h.path, wanted), not lies_under(wanted, h.path)),
@@ -77,24 +78,10 @@ def _graph(view: View) -> Graph:
     )
 
 
-def _places(graph: Graph) -> dict[str, QPointF]:
-    """A column for each depth, with each box level with what leads to it."""
-    nodes = sorted(graph.nodes, key=lambda node: -node.saved)[:_MOST_TYPES]
-    places: dict[str, QPointF] = {}
-    for column, depth in enumerate(sorted({node.depth for node in nodes})):
-        level = {}
-        for node in nodes:
-            if node.depth == depth:
-                before = [places[a].y() for a, b, _ in graph.edges if b == node.type and a in places]
-                level[node.type] = sum(before) / max(len(before), 1)
-        for row, kind in enumerate(sorted(level, key=level.__getitem__)):
-            places[kind] = QPointF(column * _PITCH.x(), (row - (len(level) - 1) / 2) * _PITCH.y())
-    return places
-
-
 class GraphView(QGraphicsView):
     def __init__(self) -> None:
         super().__init__()
+        self.boxes = lay_out([], [])
         self.setScene(QGraphicsScene(self))
         self.setAccessibleName("Retained graph")
         self.setRenderHint(QPainter.RenderHint.Antialiasing)
@@ -102,57 +89,51 @@ class GraphView(QGraphicsView):
         self.setTransformationAnchor(QGraphicsView.ViewportAnchor.AnchorUnderMouse)
 
     def draw(self, graph: Graph, dark: bool) -> None:
-        scene, places = self.scene(), _places(graph)
+        scene, nodes = self.scene(), sorted(graph.nodes, key=lambda node: -node.saved)[:_MOST_TYPES]
+        by_type = {node.type: node for node in sorted(nodes, key=lambda node: node.depth)}
+        self.boxes = lay_out(list(by_type), [(source, target) for source, target, _ in graph.edges])
+        places = {box: QPointF(x * _PITCH.x(), y * _PITCH.y()) for box, (x, y) in self.boxes.places.items()}
         scene.clear()
-        for source, target, _ in graph.edges:
-            if source in places and target in places:
-                self._edge(places[source], places[target], dark)
-        most = max((node.saved for node in graph.nodes), default=0)
-        for node in graph.nodes:
-            if node.type in places:
-                self._box(node, places[node.type], max(node.saved, 0) / max(most, 1), dark)
+        for source, target in self.boxes.arrows:
+            self._arrow(_BOX.translated(places[source]), _BOX.translated(places[target]), dark)
+        most = max((node.saved for node in nodes), default=0)
+        for box, place in places.items():
+            node = by_type[box.type]
+            self._box(node, place, None if box.again else max(node.saved, 0) / max(most, 1), dark)
         scene.setSceneRect(scene.itemsBoundingRect().adjusted(-12, -8, 12, 8))
         self._fit()
 
-    def _edge(self, source: QPointF, target: QPointF, dark: bool) -> None:
-        """An edge runs straight to a later column, around to its own, or over the top to an earlier one."""
-        one, other = _BOX.translated(source), _BOX.translated(target)
-        again = target.x() < source.x() or target == source
-        if again:
-            start, end = (
-                QPointF(one.center().x() + 20, one.top()),
-                QPointF(other.center().x() - 20, other.top()),
-            )
-            leaving = arriving = QPointF(0, -16 - (source.x() - target.x()) / 20)
-        elif target.x() == source.x():
-            start, end = (
-                QPointF(one.right(), one.center().y() + 6),
-                QPointF(other.right(), other.center().y() - 6),
-            )
-            leaving = arriving = QPointF(14 + abs(source.y() - target.y()) / 12, 0)
-        else:
-            start, end = QPointF(one.right(), one.center().y()), QPointF(other.left(), other.center().y())
-            leaving, arriving = QPointF(16, 0), QPointF(-20, 0)
-        back = arriving / arriving.manhattanLength() * 6
-        across = QPointF(back.y(), back.x()) / 2
-        path, ink = QPainterPath(start), paint("accent" if again else "free", dark)
-        path.cubicTo(start + leaving, end + arriving, end + back)
-        self.scene().addPath(path, QPen(ink, 1, Qt.PenStyle.DashLine if again else Qt.PenStyle.SolidLine))
-        self.scene().addPolygon([end, end + back + across, end + back - across], QPen(Qt.PenStyle.NoPen), ink)
+    def _arrow(self, source: QRectF, target: QRectF, dark: bool) -> None:
+        start, end = QPointF(source.right(), source.center().y()), QPointF(target.left(), target.center().y())
+        # One that skips a column bends around the boxes in it.
+        lift = -_BOX.height() * 0.8 * (end.x() - start.x() > _PITCH.x() and start.y() == end.y())
+        path, ink, tip = QPainterPath(start), paint("free", dark), end - QPointF(6, 0)
+        path.cubicTo(start + QPointF(16, lift), end + QPointF(-22, lift), tip)
+        self.scene().addPath(path, QPen(ink))
+        self.scene().addPolygon([end, tip + QPointF(0, 3), tip - QPointF(0, 3)], QPen(Qt.PenStyle.NoPen), ink)
 
-    def _box(self, node: NodeBox, place: QPointF, share: float, dark: bool) -> None:
+    def _box(self, node: NodeBox, place: QPointF, share: float | None, dark: bool) -> None:
+        """`share` is of the most that a type saves, or None for a box that stands for a repeat."""
         outline = QPainterPath()
         outline.addRoundedRect(_BOX.translated(place), 5, 5)
-        self.scene().addPath(outline, QPen(Qt.PenStyle.NoPen), paint("raised", dark))
-        ink, fill = (
-            paint("activation" if share else "free", dark),
-            paint("activation", dark, int(share and 30 + 110 * share)),
+        self.scene().addPath(
+            outline, QPen(Qt.PenStyle.NoPen), paint("base" if share is None else "raised", dark)
         )
-        box = self.scene().addPath(outline, QPen(ink), fill)
+        pen = QPen(paint("activation" if share else "free", dark))
+        pen.setStyle(Qt.PenStyle.DashLine if share is None else Qt.PenStyle.SolidLine)
+        box = self.scene().addPath(
+            outline, pen, paint("activation", dark, int(30 + 110 * share) if share else 0)
+        )
         saved = exact_bytes(node.saved) if node.saved >= 0 else "unknown"
-        box.setToolTip(tooltip(node.type, counted(node.number, "node"), f"Saved for backward: {saved}"))
         name = re.sub(r"^torch::autograd::|Backward\d*$", "", literal(node.type))
-        figures = f"\u00d7{node.number:,}" + f"  {format_bytes(node.saved)}" * (node.saved > 0)
+        if share is None:
+            figures = "and so on"
+            box.setToolTip(
+                tooltip(node.type, "An earlier layer or step. Its nodes count in the box at the left.")
+            )
+        else:
+            figures = f"\u00d7{node.number:,}" + f"  {format_bytes(node.saved)}" * (node.saved > 0)
+            box.setToolTip(tooltip(node.type, counted(node.number, "node"), f"Saved for backward: {saved}"))
         for text, face, y in ((name, font(0.92, bold=True), 6), (figures, font(0.88), 22)):
             metrics = QFontMetricsF(face)
             item = self.scene().addSimpleText(
@@ -189,7 +170,7 @@ class GraphsPanel(Panel[Graph]):
         self.bar.lead(self.holder)
 
     def inputs(self, view: View) -> object:
-        return view.subject.key, view.deep_sample, view.holder, view.dark
+        return view.subject.key, view.deep_sample, view.holder, view.finding, view.dark
 
     def load(self, view: View) -> Graph:
         return _graph(view)

@@ -23,7 +23,7 @@ class Histogram(QWidget):
         self.bins: list[Bin] = []
         self.figures: list[tuple[str, int]] = []
         self._title = ""
-        self.setMinimumSize(170, 110)
+        self.setMinimumSize(170, 104)
 
     def present(self, measures: Fragmentation, cpu: bool) -> None:
         found = {one.smallest.bit_length() - 1: one for one in measures.histogram}

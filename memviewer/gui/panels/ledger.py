@@ -14,7 +14,7 @@ from memviewer.gui.model.layouts import layout_at, moments
 from memviewer.gui.model.rows import Row, TableColumn
 from memviewer.gui.model.stacks import LEDGER_PARTS
 from memviewer.gui.model.state import View
-from memviewer.gui.widgets.controls import column, label, splitter
+from memviewer.gui.widgets.controls import Splitter, column, label
 from memviewer.gui.widgets.feed import Feed
 from memviewer.gui.widgets.panel import Panel
 from memviewer.gui.widgets.table import TableView
@@ -49,7 +49,7 @@ class LedgerPanel(Panel[tuple[list[Row], str]]):
         self.match.setWordWrap(True)
         estimates = column(self.settings, self.match, stretching=self.settings)
         super().__init__(
-            session, splitter(Qt.Orientation.Horizontal, "ledger", (self.parts, 50), (estimates, 50))
+            session, Splitter(Qt.Orientation.Horizontal, "ledger", (self.parts, 50), (estimates, 50))
         )
         self.settings.fill([], "Replaying the trace under other settings…")
         Feed(

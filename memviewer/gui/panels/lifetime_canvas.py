@@ -16,8 +16,8 @@ from memviewer.gui.model.picks import BlockPick
 from memviewer.gui.model.state import View, ViewState
 from memviewer.gui.model.text import tooltip
 from memviewer.gui.model.ticks import ticks
+from memviewer.gui.widgets.chart import Chart
 from memviewer.gui.widgets.legend import Legend, LegendEntry
-from memviewer.gui.widgets.track import AxisWidget
 
 _FOOT = 16
 
@@ -38,7 +38,7 @@ def events_in_view(view: View) -> tuple[float, float]:
     return low, max(high, low + 1e-9)
 
 
-class Canvas(AxisWidget):
+class Canvas(Chart):
     """Its own axis is always events, so that a traced window fills it however short that is."""
 
     def __init__(self, state: ViewState, changed: Callable[[], None]) -> None:
@@ -58,7 +58,9 @@ class Canvas(AxisWidget):
         self.redraw()
 
     def resizeEvent(self, event: QResizeEvent) -> None:
-        self._legend = Legend("", self._legend.entries, self.width())
+        if event is not None:  # pyqtgraph calls this while it is still being built
+            self._legend = Legend("", self._legend.entries, self.width())
+            super().resizeEvent(event)
 
     def area(self) -> QRectF:
         return super().area().adjusted(0, self._legend.height + 2, 0, -_FOOT)
@@ -110,12 +112,18 @@ class Canvas(AxisWidget):
         area, left = self.area(), super().to_pixel(raster.start)
         return QRectF(left, area.top(), super().to_pixel(raster.stop) - left, area.height())
 
+    def replot(self, view: View) -> None:
+        if self.drawn is not None:
+            self.plot.frame(
+                self.area(), (0, 1), (self.drawn.raster.low, self.drawn.raster.high), "bytes", view.dark
+            )
+
     def draw(self, painter: QPainter, view: View) -> None:
         if self.drawn is None or view.subject.trace is None:
             return
         area, raster = self.area(), self.drawn.raster
         self._legend.draw(painter, view.dark)
-        self.draw_scale(painter, raster.low, raster.high, "bytes")
+        painter.setPen(paint("muted", view.dark))
         painter.setFont(font(0.85))
         painter.drawText(
             QRectF(0, area.bottom(), area.left() - 22, _FOOT),
@@ -140,7 +148,11 @@ class Canvas(AxisWidget):
         for window in view.subject.axes.windows[1:]:
             if area.left() < (x := round(super().to_pixel(window.start))) < area.right():
                 painter.drawLine(x, int(area.top()), x, int(area.bottom()))
-        self.draw_failures(painter, (mark for mark in view.subject.marks if mark.event is not None))
+        for mark in view.subject.marks:
+            if mark.kind == "oom" and mark.event is not None:
+                self.draw_line(
+                    painter, view.subject.place_of(mark, view.axis), QPen(paint("leak", view.dark))
+                )
 
     def _cell(self, point: QPointF) -> tuple[Raster, int, int] | None:
         if self.drawn is None or not self.area().contains(point):

@@ -47,7 +47,7 @@ def _traced_stretches(view: View) -> str:
 def _coloured(view: View, raster: Raster, by: str, searching: bool) -> Colouring:
     run, dark, present = view.subject.run, view.dark, raster.address >= 0
     if by == "line":
-        colours, legend = by_line(run, raster.stack, present * 1.0, dark)
+        colours, legend = by_line(view.subject, raster.stack, present, dark)
     else:
         colours, legend = by_category(guessed_categories(run, raster.stack), present, dark)
     base = argb("base", dark)

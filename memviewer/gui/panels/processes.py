@@ -21,7 +21,7 @@ from memviewer.store.core.run import Process, Run
 _COLUMNS = (
     TableColumn("Process"),
     TableColumn("State", width=9),
-    TableColumn("Steps", "count", width=9),
+    TableColumn("Steps", "count", width=12),
     TableColumn("Host", "bytes", "used", 10),
     TableColumn("GPU", "bytes", "used", 10),
     TableColumn("Growth", "change", "leak", 11),
@@ -106,7 +106,7 @@ def _table(view: View) -> tuple[list[Row], str]:
         values = (
             f"{name}   {odd}",
             process.ended,
-            process.steps,
+            f"{process.steps:,} batches" if process.step_source == "batch" else process.steps,
             use.host,
             use.gpu,
             use.growth,

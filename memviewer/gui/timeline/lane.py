@@ -9,24 +9,23 @@ from PySide6.QtGui import QPainter, QResizeEvent
 from PySide6.QtWidgets import QWidget
 
 from memviewer.gui.core.theme import font, paint
-from memviewer.gui.model.curves import Curve, Lane
+from memviewer.gui.model.curves import Lane
 from memviewer.gui.model.glossary import explain
 from memviewer.gui.model.state import View, ViewState
 from memviewer.gui.model.text import exact_bytes, literal, quantity, tooltip
+from memviewer.gui.widgets.chart import Chart
 from memviewer.gui.widgets.legend import Legend, LegendEntry
-from memviewer.gui.widgets.plot import Plot, value_range
-from memviewer.gui.widgets.track import AxisWidget
+from memviewer.gui.widgets.plot import value_range
 
 Readings = Mapping[str, tuple[float, bool]]
 _ROOM = {"bytes": "~+000 MiB", "count": "~000,000", "seconds": "~000 ms", "percent": "~000%"}
-_LEAST_PLOT = 30
 
 
-class LaneTrack(AxisWidget):
-    def __init__(self, state: ViewState, lane: Lane, frame: QWidget) -> None:
+class LaneTrack(Chart):
+    def __init__(self, state: ViewState, lane: Lane, frame: QWidget | None = None) -> None:
         """It takes its scale from `frame`, so that a scroll bar beside it eats only into its margin."""
         super().__init__(state)
-        self._frame = frame
+        self._frame = frame or self
         self.exact: Mapping[float, Readings] = {}
         """Unmerged values at the cursor and at the start of the dragged range."""
         self._hidden: frozenset[str] = frozenset()
@@ -43,21 +42,21 @@ class LaneTrack(AxisWidget):
         entries = [
             LegendEntry(c.label, c.colour, c.style, _ROOM.get(c.unit, "~0.00000")) for c in self.lane.curves
         ]
-        legend = Legend(self.lane.title, entries, self.width())
-        self.setMinimumHeight(legend.height + (_LEAST_PLOT if entries else 2))
-        return legend
+        return Legend(self.lane.title, entries, self.width())
 
     def resizeEvent(self, event: QResizeEvent) -> None:
-        self.legend = self._laid_out()
+        if event is not None:  # pyqtgraph calls this while it is still being built
+            self.legend = self._laid_out()
+            super().resizeEvent(event)
 
     def area(self) -> QRectF:
-        return super().area().adjusted(0, self.legend.height + 1, self._frame.width() - self.width(), -4)
+        return super().area().adjusted(0, self.legend.height + 1, self._frame.width() - self.width(), -7)
 
     def values(self) -> list[str]:
         """What the legend says: at the pointer, or the change over the dragged range, or at the cursor."""
-        view = self.state.view
-        start = self._read(view.span[0]) if view.span is not None and view.hover is None else None
-        now = self._read(view.cursor if view.hover is None else view.hover)
+        cursor, hover, span = self.places()
+        start = self._read(span[0]) if span is not None and hover is None else None
+        now = self._read(cursor if hover is None else hover)
         texts = []
         for curve in self.lane.curves:
             changes = start is not None and curve.style != "limit"
@@ -90,21 +89,13 @@ class LaneTrack(AxisWidget):
                 )
                 painter.drawText(box, Qt.AlignmentFlag.AlignVCenter, text)
             return
-        shown = [curve for curve in lane.curves if curve.label not in self._hidden]
-        for number, unit in enumerate(dict.fromkeys(curve.unit for curve in shown)):
-            self._draw_curves(
-                painter, view, [curve for curve in shown if curve.unit == unit], right=number > 0
-            )
-        self.draw_failures(painter, view.subject.marks)
+        self.draw_failures(painter, view)
 
-    def _draw_curves(self, painter: QPainter, view: View, curves: list[Curve], right: bool) -> None:
-        ys = value_range(curves, view.range, self.lane.held)
-        self.draw_scale(painter, *ys, curves[0].unit, curves[0].colour if right else "")
-        plot = Plot(painter, self.area(), view.range, ys, view.dark, self.lane.held)
-        plot.stack([curve for curve in curves if curve.style == "layer"])
-        for curve in curves:
-            if curve.style != "layer" and not (curve.style == "limit" and curve.points.high[-1] > ys[1]):
-                plot.line(curve)
+    def replot(self, view: View) -> None:
+        shown = [c for c in self.lane.curves if c.label not in self._hidden and c.style != "total"]
+        ys = value_range(shown, self.bounds(), self.lane.held)
+        self.plot.frame(self.area(), self.bounds(), ys, shown[0].unit if shown else "", view.dark)
+        self.plot.draw(shown, self.lane.held, self.ratio)
 
     def draw_over(self, painter: QPainter, view: View) -> None:
         if self.lane.curves:
@@ -130,7 +121,7 @@ class LaneTrack(AxisWidget):
         if entry is None:
             return tooltip(self.lane.empty if not self.lane.curves else "")
         curve = next(curve for curve in self.lane.curves if curve.label == entry.label)
-        value, exact = self._read(self.state.view.cursor).get(curve.label, (None, True))
+        value, exact = self._read(self.places().cursor).get(curve.label, (None, True))
         size = exact_bytes(value) if value is not None and curve.unit == "bytes" else ""
         rough = "" if exact else "~ marks a value between measurements, or the highest of several."
         return tooltip(

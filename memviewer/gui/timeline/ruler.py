@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from itertools import pairwise
-
-import numpy as np
 from PySide6.QtCore import QLineF, QPointF, QRectF, Qt
 from PySide6.QtGui import QPainter
 
-from memviewer.common.palette import cycle
 from memviewer.common.units import counted
 from memviewer.gui.core.session import OpenRuns
 from memviewer.gui.core.theme import font, paint
@@ -18,9 +14,9 @@ from memviewer.gui.model.state import View
 from memviewer.gui.model.subject import TimelineMark
 from memviewer.gui.model.text import clock, literal, place, tooltip
 from memviewer.gui.model.ticks import ticks
+from memviewer.gui.widgets.band import Band
+from memviewer.gui.widgets.chart import LEFT, Chart
 from memviewer.gui.widgets.feed import Feed
-from memviewer.gui.widgets.plot import indexed_image
-from memviewer.gui.widgets.track import LEFT, AxisWidget
 
 _AXIS, _BAND = 24, 16
 _CENTRE = Qt.AlignmentFlag.AlignCenter
@@ -28,13 +24,17 @@ _INKS = {"oom": "leak", "end": "leak", "gap": "warning", "label": "accent"}
 _MOST_PHASES = 200
 
 
-class Ruler(AxisWidget):
+def _noun(view: View) -> str:
+    return view.subject.step_noun if view.axis == "step" else view.axis
+
+
+class Ruler(Chart):
     def __init__(self, session: OpenRuns) -> None:
         super().__init__(session.state)
         self._phases: list[Phase] | None = []
         self._labels: list[QRectF] = []
         self._flags: list[tuple[QRectF, TimelineMark]] = []
-        self._phase_of_column = np.zeros(0, np.uint8)
+        self._band = Band([], QRectF(), (0, 1))
         self.setAccessibleName("Ruler")
         self._present([])
         Feed(
@@ -51,13 +51,17 @@ class Ruler(AxisWidget):
         self.setFixedHeight(_AXIS + _BAND * ((phases != []) + bool(self.state.view.subject.marks)))
         self.redraw()
 
+    def replot(self, view: View) -> None:
+        box = QRectF(LEFT, _AXIS, self.area().width(), _BAND - 2)
+        self._band = Band(self._phases or [], box, view.range)
+
     def draw(self, painter: QPainter, view: View) -> None:
         area, dark = self.area(), view.dark
         painter.fillRect(self.rect(), paint("raised", dark))
         painter.setFont(font(0.85))
         painter.setPen(paint("muted", dark))
         right = Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter
-        painter.drawText(QRectF(0, 0, LEFT - 22, _AXIS - 5), right, view.axis)
+        painter.drawText(QRectF(0, 0, LEFT - 22, _AXIS - 5), right, _noun(view))
         self._labels = [QRectF(0, 0, LEFT - 22, _AXIS - 5)]
         for value, text in ticks(*view.range, area.width() / 85, view.axis):
             x, width = round(self.to_pixel(value)), painter.fontMetrics().horizontalAdvance(text) + 4
@@ -74,42 +78,12 @@ class Ruler(AxisWidget):
             places = places[(places >= view.range[0]) & (places <= view.range[1])]
             for x in {round(self.to_pixel(x)) for x in places.tolist()}:
                 painter.fillRect(QRectF(x - 1, _AXIS - 4, 3, 3), paint("accent", dark))
-        if self._phases != []:
-            self._draw_phases(painter, view)
+        self._band.draw(painter, dark)
+        if self._phases is None:
+            painter.drawText(self._band.box, _CENTRE, "Zoom in to see the phases")
         self._draw_marks(painter, view)
         painter.setPen(paint("border", dark))
         painter.drawLine(0, self.height() - 1, self.width(), self.height() - 1)
-
-    def _draw_phases(self, painter: QPainter, view: View) -> None:
-        area, (low, high) = self.area(), view.range
-        band, width = QRectF(area.left(), _AXIS, area.width(), _BAND - 2), int(area.width())
-        painter.setPen(paint("muted", view.dark))
-        if self._phases is None:
-            painter.drawText(band, _CENTRE, "Zoom in to see the phases")
-            return
-        columns = np.zeros(width, np.uint8)
-        for number, phase in enumerate(self._phases, 1):
-            seen = (phase.stops >= low) & (phase.starts <= high)
-            first, last = (
-                np.clip((x[seen] - low) / (high - low) * width, 0, width - 1).astype(int) for x in phase[1:]
-            )
-            depth = np.bincount(first, minlength=width + 1) - np.bincount(last + 1, minlength=width + 1)
-            columns[np.cumsum(depth)[:width] > 0] = number
-        self._phase_of_column = columns
-        names = sorted(phase.name for phase in self._phases)
-        inks = [paint(cycle(names.index(phase.name)), view.dark).rgba() for phase in self._phases]
-        painter.setOpacity(0.35)
-        painter.drawImage(band, indexed_image(columns[None], [0, *inks]))
-        painter.setOpacity(1)
-        painter.setPen(paint("text", view.dark))
-        edges = np.flatnonzero(np.diff(columns.astype(int), prepend=-1, append=-1))
-        for start, stop in pairwise(edges.tolist()):
-            if columns[start] and stop - start > 30:
-                name = literal(self._phases[columns[start] - 1].name)
-                text = painter.fontMetrics().elidedText(name, Qt.TextElideMode.ElideRight, stop - start - 4)
-                painter.drawText(
-                    QRectF(band.left() + start, band.top(), stop - start, band.height()), _CENTRE, text
-                )
 
     def _draw_marks(self, painter: QPainter, view: View) -> None:
         self._flags = []
@@ -136,7 +110,7 @@ class Ruler(AxisWidget):
     def draw_over(self, painter: QPainter, view: View) -> None:
         visible = view.range[1] - view.range[0]
         if view.span is None:
-            self._draw_tag(painter, view.cursor, place(view.cursor, view.axis, visible), "accent")
+            self._draw_tag(painter, view.cursor, place(view.cursor, _noun(view), visible), "accent")
         else:
             low, high = view.span
             left, right = (min(max(self.to_pixel(x), 0), self.width()) for x in view.span)
@@ -144,9 +118,9 @@ class Ruler(AxisWidget):
             length = (
                 clock(high - low, visible / 500)
                 if view.axis == "time"
-                else counted(round(high - low), view.axis)
+                else counted(round(high - low), _noun(view)).replace("batchs", "batches")
             )
-            ends = " to ".join(place(x, view.axis, visible) for x in view.span)
+            ends = " to ".join(place(x, _noun(view), visible) for x in view.span)
             self._draw_tag(
                 painter,
                 (max(low, view.range[0]) + min(high, view.range[1])) / 2,
@@ -154,7 +128,7 @@ class Ruler(AxisWidget):
                 "accent",
             )
         if view.hover is not None and view.hover != view.cursor:
-            self._draw_tag(painter, view.hover, place(view.hover, view.axis, visible), "muted")
+            self._draw_tag(painter, view.hover, place(view.hover, _noun(view), visible), "muted")
 
     def _draw_tag(self, painter: QPainter, x: float, text: str, ink: str) -> None:
         view = self.state.view
@@ -186,12 +160,10 @@ class Ruler(AxisWidget):
             self.state.go(pick=mark)
 
     def tip(self, point: QPointF) -> str:
-        column = int(point.x() - LEFT)
         if mark := self._mark_at(point):
             return tooltip(mark.text)
         if point.y() > _AXIS:
-            number = self._phase_of_column[column] if 0 <= column < len(self._phase_of_column) else 0
-            return tooltip(self._phases[number - 1].name if number and self._phases else "")
+            return tooltip(self._band.name_at(point))
         if self.state.view.axis == "event":
             return tooltip("An event is one allocation or free.")
         return tooltip(

@@ -1,21 +1,18 @@
-"""The lanes under the overview strip and the ruler."""
+"""The run under its ruler: one large chart, and as many other lanes as there is room for."""
 
 from __future__ import annotations
 
-from functools import partial
-
 from PySide6.QtCore import Qt
-from PySide6.QtGui import QKeySequence, QShortcut
 from PySide6.QtWidgets import QScrollArea, QVBoxLayout, QWidget
 
 from memviewer.gui.core.session import OpenRuns
 from memviewer.gui.model.curves import Lane
-from memviewer.gui.model.lanes import fragmentation_lane, fragmentation_now, read_lanes
-from memviewer.gui.model.layouts import moment_at
+from memviewer.gui.model.lanes import fragmentation_lane, read_lanes
 from memviewer.gui.model.state import View
+from memviewer.gui.model.views import TIMELINE, view_of
 from memviewer.gui.timeline.lane import LaneTrack, Readings
-from memviewer.gui.timeline.overview import Overview
 from memviewer.gui.timeline.ruler import Ruler
+from memviewer.gui.widgets.chart import Chart
 from memviewer.gui.widgets.controls import UNLIMITED, column
 from memviewer.gui.widgets.feed import Feed
 
@@ -24,6 +21,9 @@ Exact = dict[str, dict[float, Readings]]
 
 
 _POINTS = 2600
+_MAIN, _SMALL, _LEAST = 240, 58, 96
+"""Heights: that the main chart keeps before others get any, of each of those, and the least of any other."""
+_ALL = 99
 _WIDEST = 4
 """What was read serves until it is this many times as wide as the range in view."""
 
@@ -39,38 +39,15 @@ def _stretch_to_read(view: View, last: Stretch) -> Stretch:
     return low - 0.55 * width, high + 0.55 * width
 
 
-def _shown(view: View) -> tuple[object, ...]:
-    return view.subject, view.others, view.axis, view.holder
-
-
-def _read_exactly(view: View) -> Exact:
-    exact: Exact = {}
-    reach = 0.05 if view.axis == "time" else 1
-    for x in {view.cursor, *(view.span or ())}:
-        for lane in read_lanes(view, (x - reach, x + reach), 200):
-            exact.setdefault(lane.key, {})[x] = lane.read(x)
-    return exact
-
-
-def _trend_inputs(view: View) -> object:
-    subject = view.subject
-    wanted = view.axis == "event" or view.panel in ("fragmentation", "ledger", "timeline")
-    return wanted and (subject.key, view.axis, len(subject.samples))
-
-
-def _read_trend(view: View) -> Lane | None:
-    return fragmentation_lane(view) if _trend_inputs(view) else None
-
-
 class Timeline(QWidget):
     def __init__(self, session: OpenRuns) -> None:
         super().__init__()
         self._state = session.state
         self.tracks: dict[str, LaneTrack] = {}
-        self.ruler, self.overview = Ruler(session), Overview(session)
+        self.ruler = Ruler(session)
         self._exact: Exact = {}
         self._stretch: Stretch = None
-        self._measures: dict[float, Readings] = {}
+        self._most = 1
         self._read: list[Lane] = []
         self._trend: Lane | None = None
         self._lanes = QVBoxLayout(body := QWidget())
@@ -81,44 +58,55 @@ class Timeline(QWidget):
         scroll.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         scroll.setWidget(body)
         scroll.setAccessibleName("Timeline")
-        column(self.overview, self.ruler, scroll, inside=self)
+        scroll.setMinimumHeight(_LEAST)
+        column(self.ruler, scroll, inside=self)
         self.setFocusProxy(scroll)
-        for key, by in (("Left", -1), ("Right", 1)):
-            arrow = QShortcut(QKeySequence(key), self)
-            arrow.setContext(Qt.ShortcutContext.WidgetWithChildrenShortcut)
-            arrow.activated.connect(partial(self._state.step, by))
+        Feed(self, session, self._inputs, self._load, self._present, self._failed)
         Feed(
             self,
             session,
-            self._inputs,
-            self._load,
-            self._present,
-            self._failed,
-        )
-        Feed(
-            self,
-            session,
-            lambda v: (*_shown(v), v.cursor, v.span),
-            _read_exactly,
+            lambda v: (*self._shown(v), v.cursor, v.span),
+            self._read_exactly,
             self._annotate,
             self._failed,
         )
-        Feed(self, session, _trend_inputs, _read_trend, self._present_trend, self._failed)
-        Feed(
-            self,
-            session,
-            self._measure_inputs,
-            partial(self._measure, session),
-            self._measured,
-            lambda _: None,
-        )
+        Feed(self, session, self._trend_inputs, self._read_trend, self._present_trend, self._failed)
+
+    @property
+    def main(self) -> LaneTrack:
+        return self.tracks[self._read[0].key]
+
+    def in_sight(self) -> list[Chart]:
+        tracks = (track for track in self.tracks.values() if track.isVisible())
+        return [self.ruler, *sorted(tracks, key=self._lanes.indexOf)]
+
+    def _shown(self, view: View) -> tuple[object, ...]:
+        room = self.height() - self.ruler.height() - _MAIN
+        self._most = _ALL if view.panel == TIMELINE else 1 + max(room // _SMALL, 0)
+        pane = view.panel if view.panel == "processes" else view_of(view.panel)
+        return view.subject, view.others, view.axis, view.holder, view.finding, pane, self._most
 
     def _inputs(self, view: View) -> object:
         self._stretch = _stretch_to_read(view, self._stretch)
-        return (*_shown(view), self._stretch)
+        return (*self._shown(view), self._stretch)
 
     def _load(self, view: View) -> list[Lane]:
-        return read_lanes(view, self._stretch, _POINTS)
+        return read_lanes(view, self._stretch, _POINTS, self._most)
+
+    def _read_exactly(self, view: View) -> Exact:
+        exact: Exact = {}
+        reach = 0.05 if view.axis == "time" else 1
+        for x in {view.cursor, *(view.span or ())}:
+            for lane in read_lanes(view, (x - reach, x + reach), 200, self._most):
+                exact.setdefault(lane.key, {})[x] = lane.read(x)
+        return exact
+
+    def _trend_inputs(self, view: View) -> object:
+        wanted = self._most > 1 and view_of(view.panel) in ("allocator", TIMELINE)
+        return wanted and (view.subject.key, view.axis, len(view.subject.samples))
+
+    def _read_trend(self, view: View) -> Lane | None:
+        return fragmentation_lane(view) if self._trend_inputs(view) else None
 
     def _present(self, lanes: list[Lane]) -> None:
         self._read = lanes
@@ -128,25 +116,13 @@ class Timeline(QWidget):
         self._trend = lane
         self._arrange()
 
-    @staticmethod
-    def _measure_inputs(view: View) -> object:
-        return _trend_inputs(view) and (view.subject.key, view.cursor, moment_at(view))
-
-    @staticmethod
-    def _measure(session: OpenRuns, view: View) -> dict[float, Readings]:
-        wanted = _trend_inputs(view) and view.subject.device != "cpu" and session.jobs.rested()
-        return {view.cursor: fragmentation_now(view)} if wanted else {}
-
-    def _measured(self, readings: dict[float, Readings]) -> None:
-        self._measures = readings
-        self._annotate(self._exact)
-
     def _arrange(self) -> None:
-        lanes = list(self._read)
+        lanes, equals = list(self._read), self._most == _ALL
         if self._trend is not None and self._trend.curves:
             lanes.insert(
                 next((n + 1 for n, lane in enumerate(lanes) if lane.key == "device"), 0), self._trend
             )
+        lanes = lanes[: self._most]
         for key in self.tracks.keys() - {lane.key for lane in lanes}:
             self.tracks[key].hide()
         for place, lane in enumerate(lanes):
@@ -156,20 +132,20 @@ class Timeline(QWidget):
             if self._lanes.indexOf(track) != place:
                 self._lanes.removeWidget(track)
                 self._lanes.insertWidget(place, track)
-            self._lanes.setStretch(place, lane.weight if lane.curves or len(lanes) == 1 else 0)
+            self._lanes.setStretch(place, lane.weight)
             track.present(lane)
+            fixed = 0 if len(lanes) == 1 else 24 if not lane.curves else _SMALL * (place > 0 and not equals)
+            track.setMinimumHeight(fixed or (_SMALL + 20 * lane.weight if equals else _LEAST))
+            track.setMaximumHeight(fixed or UNLIMITED)
             track.show()
-        drawn = any(lane.curves for lane in lanes) or self._state.view.subject.live
-        self.ruler.setVisible(drawn)
-        self.overview.setVisible(drawn)
-        self.setMaximumHeight(UNLIMITED if drawn else 90 * len(lanes))
+        self.ruler.setVisible(any(lane.curves for lane in lanes) or self._state.view.subject.live)
         self._annotate(self._exact)
 
     def _annotate(self, exact: Exact) -> None:
         self._exact = exact
         for key, track in self.tracks.items():
-            track.exact = self._measures if key == "fragmentation" else exact.get(key, {})
-            track.update()
+            track.exact = exact.get(key, {})
+            track.refresh()
 
     def _failed(self, reason: str) -> None:
         self._present([Lane("failure", "Timeline", empty=reason)])

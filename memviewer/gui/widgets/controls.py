@@ -13,6 +13,7 @@ from PySide6.QtWidgets import (
     QLabel,
     QLineEdit,
     QPushButton,
+    QSizePolicy,
     QSplitter,
     QVBoxLayout,
     QWidget,
@@ -52,7 +53,7 @@ def search_box(hint: str) -> QLineEdit:
     box.setPlaceholderText(hint)
     box.setAccessibleName(hint)
     box.setClearButtonEnabled(True)
-    box.setFixedWidth(150)
+    box.setFixedWidth(130)
     return box
 
 
@@ -67,16 +68,39 @@ def column(*widgets: QWidget, inside: QWidget | None = None, stretching: QWidget
     return result
 
 
-def splitter(orientation: Qt.Orientation, name: str, *parts: tuple[QWidget, int]) -> QSplitter:
-    """Parts with their shares. Its sizes are remembered under `name`."""
-    result = QSplitter(orientation)
-    result.setObjectName(name)
-    result.setHandleWidth(1)
-    for number, (widget, share) in enumerate(parts):
-        result.addWidget(widget)
-        result.setStretchFactor(number, share)
-    result.setSizes([share * 100 for _, share in parts])
-    return result
+class Splitter(QSplitter):
+    """No part can be dragged shut. Its sizes are remembered under `name`."""
+
+    def __init__(self, orientation: Qt.Orientation, name: str, *parts: tuple[QWidget, int]) -> None:
+        """The parts come with their shares."""
+        super().__init__(orientation)
+        self.setObjectName(name)
+        self.setHandleWidth(1)
+        self.setChildrenCollapsible(False)
+        self.shares = [share * 100 for _, share in parts]
+        for widget, _ in parts:
+            self.addWidget(widget)
+        self.reset()
+
+    def reset(self) -> None:
+        self.setSizes(self.shares)
+
+
+class Tag(QLabel):
+    """A word on a coloured ground, as `LEAK`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setObjectName("tag")
+        self.setTextFormat(Qt.TextFormat.PlainText)
+        self.setSizePolicy(QSizePolicy.Policy.Fixed, QSizePolicy.Policy.Fixed)
+        self.hide()
+
+    def say(self, text: str, ink: str) -> None:
+        self.setText(text)
+        self.setVisible(bool(text))
+        self.setProperty("ink", ink)
+        self.style().polish(self)
 
 
 class Caption(QLabel):
@@ -161,12 +185,12 @@ class Choice(QComboBox):
 class Bar(QWidget):
     """A row of controls around one widget that stretches."""
 
-    def __init__(self, stretching: QWidget) -> None:
+    def __init__(self, stretching: QWidget, margins: tuple[int, int, int, int] = (10, 3, 6, 4)) -> None:
         super().__init__()
         self.setObjectName("bar")
         self.setAttribute(Qt.WidgetAttribute.WA_StyledBackground)
         self._row = QHBoxLayout(self)
-        self._row.setContentsMargins(10, 3, 6, 4)
+        self._row.setContentsMargins(*margins)
         self._row.addWidget(stretching, 1)
 
     def lead(self, *widgets: QWidget) -> None:

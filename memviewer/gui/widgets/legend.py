@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from PySide6.QtCore import QPointF, QRectF, Qt
-from PySide6.QtGui import QFontMetricsF, QPainter, QPen
+from PySide6.QtGui import QBrush, QFontMetricsF, QPainter, QPen
 
 from memviewer.gui.core.theme import font, paint
-from memviewer.gui.model.text import literal
+from memviewer.gui.model.text import literal, shortened
 
 _LEFT = Qt.AlignmentFlag.AlignVCenter | Qt.TextFlag.TextDontClip
 PEN_STYLES = {"dashed": Qt.PenStyle.DashLine, "limit": Qt.PenStyle.DashLine}
@@ -29,11 +29,9 @@ class Legend:
         self._title, self.entries = literal(title), entries
         self._font, self._bold = font(0.92), font(0.95, bold=True)
         self._metrics = metrics = QFontMetricsF(self._font)
-        self._labels = [
-            metrics.elidedText(literal(e.label), Qt.TextElideMode.ElideRight, 220) for e in entries
-        ]
+        self._labels = [shortened(literal(e.label), 220, metrics.horizontalAdvance) for e in entries]
         bold = QFontMetricsF(self._bold)
-        self._title = bold.elidedText(self._title, Qt.TextElideMode.ElideMiddle, width * 0.6)
+        self._title = bold.elidedText(self._title, Qt.TextElideMode.ElideMiddle, width * 0.3)
         self._line = round(metrics.height()) + 2
         x, y = 10 + (bold.horizontalAdvance(self._title) + 14 if title else 0), 3
         self.boxes = []
@@ -59,17 +57,20 @@ class Legend:
             ink, x, y = paint(entry.colour, dark, 60 if off else 255), box.left(), round(box.center().y())
             if entry.style == "layer":
                 painter.fillRect(QRectF(x, y - 4, 9, 9), ink)
+            elif entry.style == "share":
+                painter.fillRect(QRectF(x, y - 4, 9, 9), QBrush(ink, Qt.BrushStyle.BDiagPattern))
+                painter.fillRect(QRectF(x, y - 4, 9, 1), ink)
             elif entry.style == "dots":
                 painter.setPen(ink)
                 painter.drawEllipse(QPointF(x + 4, y), 3, 3)
-            else:
+            elif entry.style != "total":
                 for left, length in ((0, 4), (6, 4)) if entry.style in PEN_STYLES else ((0, 10),):
                     painter.fillRect(QRectF(x + left, y - 1, length, 2), ink)
             painter.setPen(QPen(paint("muted", dark, 110 if off else 255)))
             painter.drawText(box.adjusted(13, 0, 0, 0), _LEFT, text)
 
     def draw_values(self, painter: QPainter, dark: bool, values: Sequence[str]) -> None:
-        painter.setFont(self._font)
         painter.setPen(paint("text", dark))
-        for text, value, box in zip(self._labels, values, self.boxes, strict=True):
+        for entry, text, value, box in zip(self.entries, self._labels, values, self.boxes, strict=True):
+            painter.setFont(self._bold if entry.style == "total" else self._font)
             painter.drawText(box.adjusted(17 + self._metrics.horizontalAdvance(text), 0, 0, 0), _LEFT, value)

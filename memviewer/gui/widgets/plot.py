@@ -1,26 +1,26 @@
-"""Draws curves and stacked areas into a rectangle."""
+"""Stacked areas and curves in a pyqtgraph view box, with its scale."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from pyqtgraph.functions import arrayToQPath
-from PySide6.QtCore import QPointF, QRectF, Qt
-from PySide6.QtGui import QImage, QPainter, QPen
+import pyqtgraph as pg
+from PySide6.QtCore import QRectF, Qt
+from PySide6.QtGui import QImage, QPen
+from PySide6.QtWidgets import QGraphicsScene
 
-from memviewer.gui.core.theme import paint
+from memviewer.common.palette import argb
+from memviewer.gui.core.theme import font, paint
+from memviewer.gui.model.block_map import blend
 from memviewer.gui.model.curves import Curve, Points
+from memviewer.gui.model.ticks import ticks
 from memviewer.gui.widgets.legend import PEN_STYLES
 
+Range = tuple[float, float]
 _MOST_DOTS = 300
-
-
-def indexed_image(indexes: Any, colours: Sequence[int]) -> QImage:
-    """`indexes` is a 2-D array of bytes, and `colours` are ARGB."""
-    pixels = np.asarray(colours, np.uint32)[indexes]
-    return argb_image(pixels)
+_HATCH = 7
 
 
 def argb_image(pixels: Any) -> QImage:
@@ -29,78 +29,131 @@ def argb_image(pixels: Any) -> QImage:
     return QImage(pixels.data, width, height, 4 * width, QImage.Format.Format_ARGB32_Premultiplied).copy()
 
 
-class Plot(NamedTuple):
-    painter: QPainter
-    area: QRectF
-    xs: tuple[float, float]
-    ys: tuple[float, float]
-    dark: bool
-    held: bool = False
+class Plot:
+    """Its items are used again and again, so that only the UI thread deletes them, with their scene."""
 
-    def pixels(self, x: Any, y: Any) -> tuple[Any, Any]:
-        area, (left, right), (low, high) = self.area, self.xs, self.ys
-        return (
-            area.left() + (x - left) * (area.width() / (right - left)),
-            area.bottom() - (y - low) * (area.height() / (high - low)),
-        )
+    def __init__(self, scene: QGraphicsScene) -> None:
+        self._box = pg.ViewBox(enableMouse=False, enableMenu=False, defaultPadding=0)
+        self._box.disableAutoRange()
+        self._axis = pg.AxisItem("left", linkView=self._box, maxTickLength=0)
+        self._axis.setStyle(tickFont=font(0.85), hideOverlappingLabels=False, tickTextOffset=6)
+        self._axis.setGrid(255)
+        self._axis.setPen(QPen(Qt.PenStyle.NoPen))
+        self._axis.setZValue(-200)
+        self._image = pg.ImageItem(axisOrder="row-major")
+        self._box.addItem(self._image)
+        scene.addItem(self._box)
+        scene.addItem(self._axis)
+        self._items: dict[type, list[Any]] = {}
+        self._in_use: set[Any] = set()
+        self._area, self._xs, self._ys, self._dark = QRectF(), (0.0, 1.0), (0.0, 1.0), False
 
-    def stack(self, layers: Sequence[Curve]) -> None:
-        """Draw stacked areas as an image. Polygons are several times slower, and lose narrow spikes."""
-        if not layers:
-            return
-        ratio = self.painter.device().devicePixelRatioF()
-        width, height = round(self.area.width() * ratio), max(round(self.area.height() * ratio), 1)
-        scale = height / (self.ys[1] - self.ys[0])
-        rows = np.arange(height, 0, -1, dtype=np.int16)[:, None]
-        indexes, tops = np.zeros((height, width), np.uint8), np.zeros(width, np.int16)
+    def frame(self, area: QRectF, xs: Range, ys: Range, unit: str, dark: bool) -> None:
+        """Start an empty picture. With no `unit` it has no scale."""
+        self._area, self._xs, self._ys, self._dark = area, xs, ys, dark
+        for item in (self._image, *self._in_use):
+            item.hide()
+        self._in_use.clear()
+        self._box.setGeometry(area)
+        self._box.setRange(xRange=xs, yRange=ys, padding=0)
+        self._axis.setVisible(bool(unit))
+        if unit:
+            # A short lane gets two labels, if fewer would leave it without a scale.
+            tries = (ticks(*ys, most, unit) for most in (area.height() / 36, 2.5, 4, 6))
+            marks = next((marks for marks in tries if len(marks) > 1), [])
+            if len(marks) > 1 and (marks[1][0] - marks[0][0]) / (ys[1] - ys[0]) * area.height() < 13:
+                marks = [marks[0], marks[-1]]
+            self._axis.setWidth(area.left())
+            self._axis.setGeometry(QRectF(0, area.top(), area.left(), area.height()))
+            self._axis.setTickPen(paint("grid", dark))
+            self._axis.setTextPen(paint("muted", dark))
+            self._axis.setTicks([marks])
+
+    def draw(self, curves: Sequence[Curve], held: bool, ratio: float | None) -> None:
+        """`ratio` is that of device pixels, or None for a picture in vectors."""
+        areas = [curve for curve in curves if curve.style in ("layer", "share")]
+        if areas and ratio is None:
+            self._polygons(areas, held)
+        elif areas and ratio:
+            self._raster(areas, held, ratio)
+        for curve in curves:
+            above = curve.style == "limit" and curve.points.high[-1] > self._ys[1]
+            if curve.style not in ("layer", "total") and not above:
+                self._line(curve, held)
+
+    def _item(self, kind: type) -> Any:
+        spare = self._items.setdefault(kind, [])
+        item = next((item for item in spare if item not in self._in_use), None)
+        if item is None:
+            spare.append(item := kind())
+            self._box.addItem(item, ignoreBounds=True)
+        self._in_use.add(item)
+        item.setZValue(len(self._in_use))
+        item.show()
+        return item
+
+    def _raster(self, areas: Sequence[Curve], held: bool, ratio: float) -> None:
+        """Polygons are several times slower, and lose narrow spikes."""
+        width, height = (max(round(side * ratio), 1) for side in (self._area.width(), self._area.height()))
+        (left, right), (low, high) = self._xs, self._ys
+        rows, indexes = np.arange(1, height + 1, dtype=np.int16)[:, None], np.zeros((height, width), np.uint8)
+
+        def top_of(curve: Curve) -> Any:
+            heights = (curve.points.heights(left, right, width, held) - low) * (height / (high - low))
+            return np.clip(np.rint(heights), 0, height).astype(np.int16)
+
+        layers, tops = [curve for curve in areas if curve.style == "layer"], np.zeros(width, np.int16)
         for layer in layers:
-            heights = (layer.points.heights(*self.xs, width, self.held) - self.ys[0]) * scale
-            tops = np.maximum(tops, np.clip(np.rint(heights), 0, height).astype(np.int16))
+            tops = np.maximum(tops, top_of(layer))
             indexes += rows > tops
-        colours = [paint(layer.colour, self.dark).rgba() for layer in layers]
-        self.painter.drawImage(self.area, indexed_image(indexes, [*colours, 0]))
+        colours = np.zeros(256, np.uint32)
+        colours[: len(layers)] = [argb(layer.colour, self._dark) for layer in layers]
+        for share in (curve for curve in areas if curve.style == "share"):
+            under = np.where(colours[:128] == 0, argb("base", self._dark), colours[:128])
+            colours[128:] = blend(under, argb(share.colour, self._dark), 0.5)
+            stripes = (rows - np.arange(width, dtype=np.int16)) % round(_HATCH * ratio) < 2 * ratio
+            indexes[stripes & (rows <= top_of(share))] |= 128
+        table = np.ascontiguousarray(colours.view(np.uint8).reshape(256, 4)[:, [2, 1, 0, 3]])
+        self._image.setImage(indexes, autoLevels=False, lut=table)
+        self._image.setRect(QRectF(left, low, right - left, high - low))
+        self._image.show()
 
-    def line(self, curve: Curve) -> None:
-        painter, ink = self.painter, paint(curve.colour, self.dark)
-        points = curve.points.cut(*self.xs, self.held).merged(*self.xs, int(self.area.width()))
-        if curve.style == "limit":
-            points = Points.of(self.xs, curve.points.high[[-1, -1]])
-        if not len(points.x):
-            return
-        dense = len(points.x) > self.area.width() / 3
-        # Wider pens cost ten to a hundred times as much on a long line.
-        width = 1.5 if len(points.x) < 60 and curve.style != "limit" else 1
-        painter.setPen(
-            QPen(
-                ink,
-                width,
-                Qt.PenStyle.SolidLine if dense else PEN_STYLES.get(curve.style, Qt.PenStyle.SolidLine),
+    def _polygons(self, areas: Sequence[Curve], held: bool) -> None:
+        width = int(self._area.width())
+        for curve in sorted(reversed(areas), key=lambda curve: curve.style == "share"):
+            self._item(pg.PlotCurveItem).setData(
+                np.linspace(*self._xs, width),
+                curve.points.heights(*self._xs, width, held),
+                pen=None,
+                fillLevel=self._ys[0],
+                brush=paint(curve.colour, self._dark, 80 if curve.style == "share" else 255),
+                antialias=True,
             )
-        )
-        painter.setRenderHint(
-            QPainter.RenderHint.Antialiasing, curve.style != "limit" and not (dense or self.held)
-        )
-        if curve.style != "dots":
-            x, y = points.x, points.high
+
+    def _line(self, curve: Curve, held: bool) -> None:
+        ink, columns = paint(curve.colour, self._dark), int(self._area.width())
+        points = curve.points.cut(*self._xs, held).merged(*self._xs, columns)
+        if curve.style == "limit":
+            points = Points.of(self._xs, curve.points.high[[-1, -1]])
+        if len(points.x) and curve.style != "dots":
+            x, y, dense = points.x, points.high, len(points.x) > columns / 3
             if not np.array_equal(points.low, points.high):
                 x, y = np.repeat(x, 2), np.column_stack([points.low, points.high]).ravel()
-            elif self.held:
+            elif held:
                 x, y = np.repeat(x, 2)[1:], np.repeat(y, 2)[:-1]
-            painter.drawPath(arrayToQPath(*self.pixels(x, y), finiteCheck=False))
+            # Wider pens cost ten to a hundred times as much on a long line.
+            width = 1.5 if len(points.x) < 60 and curve.style != "limit" else 1
+            width = 2 if curve.style == "estimate" else width
+            pen = pg.mkPen(ink, width=width, style=None if dense else PEN_STYLES.get(curve.style))
+            smooth = curve.style != "limit" and not (dense or held)
+            self._item(pg.PlotCurveItem).setData(x, y, pen=pen, fillLevel=None, antialias=smooth)
         if curve.style in ("dots", "samples") or len(points.x) == 1:
-            self._dots(curve)
-        painter.setRenderHint(QPainter.RenderHint.Antialiasing, False)
-
-    def _dots(self, curve: Curve) -> None:
-        painter, ink, points = self.painter, paint(curve.colour, self.dark), curve.points
-        points = points.take((points.x >= self.xs[0]) & (points.x <= self.xs[1])).merged(*self.xs, _MOST_DOTS)
-        painter.setRenderHint(QPainter.RenderHint.Antialiasing)
-        painter.setPen(ink)
-        painter.setBrush(paint("base", self.dark) if curve.style == "dots" else ink)
-        radius = 2.5 if curve.style == "dots" else 1.6
-        for x, y in zip(*self.pixels(points.x, points.high), strict=True):
-            painter.drawEllipse(QPointF(x, y), radius, radius)
-        painter.setBrush(Qt.BrushStyle.NoBrush)
+            dots = curve.points.take((curve.points.x >= self._xs[0]) & (curve.points.x <= self._xs[1]))
+            dots, hollow = dots.merged(*self._xs, _MOST_DOTS), curve.style == "dots"
+            brush = paint("base", self._dark) if hollow else ink
+            self._item(pg.ScatterPlotItem).setData(
+                dots.x, dots.high, pen=ink, brush=brush, size=5 if hollow else 3, antialias=True
+            )
 
 
 def value_range(curves: Sequence[Curve], xs: tuple[float, float], held: bool = False) -> tuple[float, float]:
@@ -116,5 +169,5 @@ def value_range(curves: Sequence[Curve], xs: tuple[float, float], held: bool = F
             high = max(high, float(curve.points.high[-1]))
     if any(curve.style == "layer" for curve in curves) or 0 <= low < high / 2 or low == high:
         low = min(low, 0.0)
-        return low, high + (high - low) * 0.06 if high > low else low + 1
+        return low, high + (high - low) * 0.09 if high > low else low + 1
     return low - (high - low) * 0.1, high + (high - low) * 0.1

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 
 from PySide6.QtCore import QModelIndex, Qt
-from PySide6.QtGui import QAction, QGuiApplication, QKeySequence, QPainter, QPaintEvent
+from PySide6.QtGui import QAction, QGuiApplication, QPainter, QPaintEvent
 from PySide6.QtWidgets import QAbstractItemView, QHeaderView, QTreeView
 
 from memviewer.gui.core.theme import paint
@@ -36,6 +36,7 @@ class TableView(QTreeView):
         self.setAccessibleName(columns[0].title)
         self.setUniformRowHeights(True)
         self.setIndentation(14)
+        self.setMinimumSize(200, 50)
         self.setSelectionMode(QAbstractItemView.SelectionMode.ExtendedSelection)
         header = self.header()
         header.setStretchLastSection(False)
@@ -52,9 +53,7 @@ class TableView(QTreeView):
         self.selectionModel().currentRowChanged.connect(self._moved)
         self.clicked.connect(self._moved)
         copy = QAction("Copy", self)
-        copy.setShortcut(QKeySequence.StandardKey.Copy)
-        copy.setShortcutContext(Qt.ShortcutContext.WidgetShortcut)
-        copy.triggered.connect(self._copy)
+        copy.triggered.connect(self.copy)
         self.addAction(copy)
         self.setContextMenuPolicy(Qt.ContextMenuPolicy.ActionsContextMenu)
 
@@ -117,7 +116,7 @@ class TableView(QTreeView):
             if self._chosen is not None:
                 self._chosen(row)
 
-    def _copy(self) -> None:
+    def copy(self) -> None:
         """The selected rows, or with none selected, all."""
         selected = {self.rows.row_at(index) for index in self.selectionModel().selectedRows()}
         rows = [row for row in flatten(self.rows.rows) if row in selected or not selected]

@@ -22,7 +22,7 @@ from memviewer.gui.core.theme import paint
 from memviewer.gui.model.glossary import explain
 from memviewer.gui.model.rows import Row, TableColumn, cell_text, flatten
 from memviewer.gui.model.state import ViewState
-from memviewer.gui.model.text import exact_bytes, tooltip
+from memviewer.gui.model.text import exact_bytes, shortened, tooltip
 
 Index = QModelIndex | QPersistentModelIndex
 _ROOT = QModelIndex()
@@ -134,10 +134,8 @@ class CellDelegate(QStyledItemDelegate):
         split = len(text) - (0 if number else row.aside)
         ink = "muted" if value is None or value == 0 else row.ink
         for part, colour in ((text[:split], ink), (text[split:], "muted")):
-            if part and box.width() > 20:
-                shortened = option.fontMetrics.elidedText(
-                    part, Qt.TextElideMode.ElideRight, int(box.width()) + 4
-                )
+            if part.strip() and box.width() > 30:
+                fitted = shortened(part, box.width() + 4, option.fontMetrics.horizontalAdvance)
                 painter.setPen(paint(colour, dark))
-                painter.drawText(box, _alignment(column) | Qt.TextFlag.TextDontClip, shortened)
+                painter.drawText(box, _alignment(column) | Qt.TextFlag.TextDontClip, fitted)
                 box.setLeft(box.left() + option.fontMetrics.horizontalAdvance(part))

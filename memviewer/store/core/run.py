@@ -39,6 +39,8 @@ class Process:
     steps: int
     step_source: str | None
     ended: Ending
+    worker: int | None = None
+    """Its number among the workers of its DataLoader."""
 
 
 class Run:
@@ -121,7 +123,7 @@ class Run:
         return {self.text(key): self.text(value) for _, key, value in self.table("info", process).tolist()}
 
     def processes(self) -> list[Process]:
-        return list(self._kept(self._processes, "processes", "endings", "steps", "step_sources"))
+        return list(self._kept(self._processes, "processes", "endings", "steps", "step_sources", "info"))
 
     def keys(self, table: str, process: int) -> list[str]:
         """The devices or names that tell apart the series of a process in a table."""
@@ -203,6 +205,11 @@ class Run:
         for index, how in self.tables.read("endings")[["process", "how"]].tolist():
             if endings.get(index, Ending.UNKNOWN) == Ending.UNKNOWN:
                 endings[index] = Ending(self.text(how))
+        workers = {
+            index: int(number)
+            for index, key, value in self.tables.read("info").tolist()
+            if self.text(key) == "worker" and (number := self.text(value)).isdecimal() and len(number) < 9
+        }
         columns = ["process", "pid", "parent_pid", "role", "start", "name", "rank", "time"]
         latest = {row[0]: row for row in self.tables.read("processes")[columns].tolist()}
         return [
@@ -218,6 +225,7 @@ class Run:
                 steps=max(steps.get(index, 0), 0),
                 step_source=self.text(sources[index]) if index in sources else None,
                 ended=endings.get(index) or (Ending.RUNNING if self.live else Ending.UNKNOWN),
+                worker=workers.get(index),
             )
             for index, pid, parent_pid, role, start, name, rank, began in map(
                 latest.__getitem__, sorted(latest)

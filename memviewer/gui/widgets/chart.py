@@ -2,37 +2,72 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
-from PySide6.QtCore import QEvent, QLineF, QPointF, QRectF, Qt
-from PySide6.QtGui import QHelpEvent, QMouseEvent, QPainter, QPaintEvent, QPen, QPixmap, QWheelEvent
-from PySide6.QtWidgets import QToolTip, QWidget
+from PySide6.QtCore import QEvent, QLineF, QPointF, QRect, QRectF, Qt
+from PySide6.QtGui import (
+    QHelpEvent,
+    QKeyEvent,
+    QMouseEvent,
+    QPainter,
+    QPen,
+    QResizeEvent,
+    QShowEvent,
+    QWheelEvent,
+)
+from PySide6.QtWidgets import QGraphicsView, QSizePolicy, QToolTip
 
-from memviewer.gui.core.theme import font, paint
+from memviewer.gui.core.theme import paint
 from memviewer.gui.model.state import View, ViewState
-from memviewer.gui.model.subject import TimelineMark
-from memviewer.gui.model.ticks import ticks
+from memviewer.gui.widgets.plot import Plot
 
-LEFT, RIGHT = 70, 58
-"""The margins that keep all tracks in line."""
+if TYPE_CHECKING:
+    GraphicsView = QGraphicsView
+else:
+    from pyqtgraph import GraphicsView
+
+LEFT, RIGHT = 70, 24
+"""The margins that keep all charts in line."""
 _DRAG = 4
 _SNAP = 5
 
 
-class AxisWidget(QWidget):
-    """A click sets the cursor, a drag selects a range, the wheel zooms, and any other drag pans."""
+class Places(NamedTuple):
+    cursor: float
+    hover: float | None
+    span: tuple[float, float] | None
+
+
+class Chart(GraphicsView):
+    """A click sets the cursor, a drag selects a range, the wheel zooms, and any other drag pans.
+
+    The coordinates of its scene are its pixels.
+    """
 
     def __init__(self, state: ViewState) -> None:
         super().__init__()
         self.state = state
-        self._picture: QPixmap | None = None
-        self._drawn: object = None
+        self.ratio: float | None = 1.0
+        """Device pixels for each of its own, or None while it is drawn in vectors."""
+        self._plotted: object = None
         self._pressed: QPointF | None = None
         self._dragging = False
-        self.setMouseTracking(True)
-        self.setAttribute(Qt.WidgetAttribute.WA_OpaquePaintEvent)
+        self.setCacheMode(QGraphicsView.CacheModeFlag.CacheNone)
+        self.setViewportUpdateMode(QGraphicsView.ViewportUpdateMode.NoViewportUpdate)
+        self.setAlignment(Qt.AlignmentFlag.AlignLeft | Qt.AlignmentFlag.AlignTop)
         self.setFocusPolicy(Qt.FocusPolicy.ClickFocus)
-        state.listen(lambda view: self.update())
+        self.setAcceptDrops(False)
+        self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Ignored)
+        state.listen(lambda view: self.refresh())
+
+    @cached_property
+    def plot(self) -> Plot:
+        return Plot(self.scene())
+
+    def places(self) -> Places:
+        view = self.state.view
+        return Places(view.cursor, view.hover, view.span)
 
     def area(self) -> QRectF:
         """Where the data is drawn."""
@@ -56,23 +91,24 @@ class AxisWidget(QWidget):
         x = self.from_pixel(pixel)
         return self.state.view.snap(x, abs(self.from_pixel(pixel + _SNAP) - x))
 
+    def replot(self, view: View) -> None:
+        """Bring `plot` up to date, after the range, the size or the data has changed."""
+
     def draw(self, painter: QPainter, view: View) -> None:
-        """Draw the part that does not change when the cursor or the pointer moves."""
+        """Draw over the plot: legends, labels and marks."""
 
     def draw_over(self, painter: QPainter, view: View) -> None:
         """Draw the part that changes with the cursor and the pointer."""
-        area = self.area()
-        painter.setClipRect(area.adjusted(-1, 0, 1, 0))
-        if view.span is not None:
-            left, right = (min(max(self.to_pixel(x), 0), self.width()) for x in view.span)
+        area, (cursor, hover, span) = self.area(), self.places()
+        if span is not None:
+            left, right = (min(max(self.to_pixel(x), area.left()), area.right()) for x in span)
             painter.fillRect(
                 QRectF(left, area.top(), right - left, area.height()), paint("accent", view.dark, 45)
             )
-            self.draw_line(painter, view.span[0], QPen(paint("accent", view.dark, 130)))
-        if view.hover is not None:
-            self.draw_line(painter, view.hover, QPen(paint("muted", view.dark), 1, Qt.PenStyle.DotLine))
-        self.draw_line(painter, view.cursor, QPen(paint("accent", view.dark)))
-        painter.setClipping(False)
+            self.draw_line(painter, span[0], QPen(paint("accent", view.dark, 130)))
+        if hover is not None:
+            self.draw_line(painter, hover, QPen(paint("muted", view.dark), 1, Qt.PenStyle.DotLine))
+        self.draw_line(painter, cursor, QPen(paint("accent", view.dark)))
 
     def draw_line(self, painter: QPainter, x: float, pen: QPen) -> None:
         area, pixel = self.area(), self.to_pixel(x)
@@ -80,36 +116,24 @@ class AxisWidget(QWidget):
             painter.setPen(pen)
             painter.drawLine(QLineF(round(pixel), area.top(), round(pixel), area.bottom()))
 
-    def draw_failures(self, painter: QPainter, marks: Iterable[TimelineMark]) -> None:
-        view = self.state.view
-        for mark in marks:
+    def draw_failures(self, painter: QPainter, view: View) -> None:
+        for mark in view.subject.marks:
             if mark.kind == "oom":
                 self.draw_line(
                     painter, view.subject.place_of(mark, view.axis), QPen(paint("leak", view.dark))
                 )
 
-    def draw_scale(self, painter: QPainter, low: float, high: float, unit: str, right: str = "") -> None:
-        """Labels and grid lines up the left side, or labels up the right in the colour `right`."""
-        area, dark = self.area(), self.state.view.dark
-        painter.setFont(font(0.85))
-        # A short lane gets as many labels as fit, if fewer would leave it without a scale.
-        tries = (ticks(low, high, most, unit) for most in (area.height() / 30, 2.5, 4, 6))
-        marks = next((marks for marks in tries if len(marks) > 1), [])
-        if len(marks) > 1 and (marks[1][0] - marks[0][0]) / (high - low) * area.height() < 13:
-            marks = [marks[0], marks[-1]]
-        for value, text in marks:
-            y = round(area.bottom() - (value - low) / (high - low) * area.height())
-            if not right:
-                painter.setPen(paint("grid", dark))
-                painter.drawLine(QLineF(area.left(), y, area.right(), y))
-            painter.setPen(paint(right or "muted", dark))
-            side = Qt.AlignmentFlag.AlignLeft if right else Qt.AlignmentFlag.AlignRight
-            top = min(max(y - 7, area.top() - 4), self.height() - 14)
-            box = QRectF(area.right() + 5 if right else 0, top, RIGHT - 5 if right else LEFT - 6, 14)
-            painter.drawText(box, side | Qt.AlignmentFlag.AlignVCenter | Qt.TextFlag.TextDontClip, text)
-
     def clicked(self, point: QPointF) -> None:
-        self.state.move_cursor(self.snap(point.x()))
+        self.set_cursor(point.x())
+
+    def set_cursor(self, pixel: float) -> None:
+        self.state.move_cursor(self.snap(pixel))
+
+    def hovered(self, x: float | None) -> None:
+        self.state.change(hover=x)
+
+    def fit(self) -> None:
+        self.state.show_all()
 
     def dragged(self, start: QPointF, now: QPointF) -> None:
         self.state.select(self.snap(start.x()), self.snap(now.x()))
@@ -124,29 +148,46 @@ class AxisWidget(QWidget):
         return ""
 
     def redraw(self) -> None:
-        self._drawn = None
-        self.update()
+        self._plotted = None
+        self.refresh()
 
-    def paintEvent(self, event: QPaintEvent) -> None:
-        view, ratio = self.state.view, self.devicePixelRatioF()
-        wanted = (self.bounds(), view.axis, view.dark, self.size(), self.area(), ratio)
-        if self._picture is None or self._drawn != wanted:
-            if self._picture is None or self._picture.size() != self.size() * ratio:
-                self._picture = QPixmap(self.size() * ratio)
-            self._picture.setDevicePixelRatio(ratio)
-            self._picture.fill(paint("base", view.dark))
-            with QPainter(self._picture) as painter:
-                self.draw(painter, view)
-            self._drawn = wanted
-        with QPainter(self) as painter:
-            painter.drawPixmap(0, 0, self._picture)
-            self.draw_over(painter, view)
+    def refresh(self) -> None:
+        if self.isVisible():
+            view, self.ratio = self.state.view, self.devicePixelRatioF()
+            wanted = (self.bounds(), view.axis, view.dark, self.area(), self.ratio)
+            if wanted != self._plotted:
+                self._plotted = wanted
+                self.replot(view)
+            self.viewport().update()
 
-    def event(self, event: QEvent) -> bool:
+    def export(self, painter: QPainter, target: QRectF, ratio: float | None) -> None:
+        self.ratio = ratio
+        self.replot(self.state.view)
+        self.render(painter, target, self.rect())
+        self.redraw()
+
+    def drawBackground(self, painter: QPainter, rect: QRectF | QRect) -> None:
+        painter.fillRect(self.rect(), paint("base", self.state.view.dark))
+
+    def drawForeground(self, painter: QPainter, rect: QRectF | QRect) -> None:
+        self.draw(painter, self.state.view)
+        self.draw_over(painter, self.state.view)
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        self.setSceneRect(QRectF(self.rect()))
+        self.refresh()
+
+    def showEvent(self, event: QShowEvent) -> None:
+        self.refresh()
+
+    def viewportEvent(self, event: QEvent) -> bool:
         if isinstance(event, QHelpEvent):
             QToolTip.showText(event.globalPos(), self.tip(QPointF(event.pos())), self)
             return True
-        return super().event(event)
+        return super().viewportEvent(event)
+
+    def keyPressEvent(self, event: QKeyEvent) -> None:
+        event.ignore()
 
     def mousePressEvent(self, event: QMouseEvent) -> None:
         self._pressed, self._dragging = event.position(), False
@@ -155,7 +196,7 @@ class AxisWidget(QWidget):
         point = event.position()
         if self._pressed is None:
             inside = self.area().left() - _SNAP <= point.x() <= self.area().right() + _SNAP
-            self.state.change(hover=self.snap(point.x()) if inside else None)
+            self.hovered(self.snap(point.x()) if inside else None)
         elif self._dragging or abs(point.x() - self._pressed.x()) >= _DRAG:
             self._dragging = True
             plain = event.modifiers() == Qt.KeyboardModifier.NoModifier
@@ -172,7 +213,7 @@ class AxisWidget(QWidget):
 
     def mouseDoubleClickEvent(self, event: QMouseEvent) -> None:
         if self.area().contains(event.position()):
-            self.state.show_all()
+            self.fit()
         else:
             self.mousePressEvent(event)
 
@@ -186,4 +227,4 @@ class AxisWidget(QWidget):
             self.zoom(0.8 ** (turn.y() / 120), event.position().x())
 
     def leaveEvent(self, event: QEvent) -> None:
-        self.state.change(hover=None)
+        self.hovered(None)

@@ -1,4 +1,4 @@
-"""A flame graph of the memory that is alive at the cursor."""
+"""A flame graph."""
 
 from __future__ import annotations
 
@@ -8,21 +8,12 @@ from PySide6.QtCore import QEvent, QPointF, QRectF, Qt
 from PySide6.QtGui import QHelpEvent, QKeyEvent, QMouseEvent, QPainter, QPaintEvent, QResizeEvent
 from PySide6.QtWidgets import QAbstractScrollArea, QToolTip
 
-from memviewer.analysis import flame
-from memviewer.analysis.common.holder_tree import holder_tree
 from memviewer.analysis.flame import Flame
-from memviewer.common.errors import MemviewerError
 from memviewer.common.units import format_bytes
-from memviewer.gui.core.session import OpenRuns
 from memviewer.gui.core.theme import font, paint
-from memviewer.gui.model.layouts import layout_at, moments, new_blocks, no_samples
 from memviewer.gui.model.picks import HolderPick, StackPick
-from memviewer.gui.model.state import View, ViewState
-from memviewer.gui.model.text import exact_bytes, literal, tooltip
-from memviewer.gui.widgets.controls import Choice, search_box
-from memviewer.gui.widgets.panel import Panel
-from memviewer.store.allocator import FREE
-from recorder.format.objects import CATEGORIES
+from memviewer.gui.model.state import ViewState
+from memviewer.gui.model.text import exact_bytes, literal, shortened, tooltip
 
 _ROW, _MARGIN = 21, 8
 _NARROWEST = 1 / 2000
@@ -45,12 +36,15 @@ class FlameChart(QAbstractScrollArea):
         self._zoomed: tuple[str, ...] = ()
         self._current: tuple[Flame, ...] = ()
         self._needle = ""
+        self._colours: dict[str, str] = {}
+        self.setMinimumWidth(160)
         self.setAccessibleName("Flame graph")
         self.setFrameShape(QAbstractScrollArea.Shape.NoFrame)
         self.verticalScrollBar().setSingleStep(_ROW)
 
-    def present(self, root: Flame) -> None:
-        path = [root]
+    def present(self, root: Flame, colours: dict[str, str]) -> None:
+        """`colours` are by label, and hold for all that lies under a box too."""
+        path, self._colours = [root], colours
         for name in self._zoomed:
             if (child := next((c for c in path[-1].children.values() if c.label == name), None)) is None:
                 break
@@ -103,7 +97,14 @@ class FlameChart(QAbstractScrollArea):
         if node.holder is not None:
             self._state.go(pick=HolderPick(node.holder), holder=node.holder)
         elif node.stack:
-            self._state.go(pick=StackPick(node.label, node.bytes, node.stack))
+            self._state.go(
+                pick=StackPick(
+                    node.label,
+                    node.bytes,
+                    node.stack,
+                    whole=not self._colours.keys() & {one.label for one in path},
+                )
+            )
         self.viewport().update()
 
     def resizeEvent(self, event: QResizeEvent) -> None:
@@ -119,22 +120,18 @@ class FlameChart(QAbstractScrollArea):
                 if box.bottom() < 0 or box.top() > self.height():
                     continue
                 lit = self._needle in node.label.lower() if self._needle else node.user and len(cell.path) > 1
-                colour = (
-                    node.label
-                    if node.label in CATEGORIES and not node.children
-                    else "used"
-                    if lit
-                    else "cached"
+                colour = next(
+                    (self._colours[one.label] for one in cell.path if one.label in self._colours), ""
                 )
-                painter.fillRect(box, paint(colour, dark, 160))
+                painter.fillRect(
+                    box, paint((colour or "used") if lit else "cached", dark, 170 if colour else 110)
+                )
                 painter.setPen(paint("text", dark))
                 if cell.path == self._current:
                     painter.drawRect(box.adjusted(0, 0, -1, -1))
                 if box.width() > 30:
                     text = f"{literal(node.label)}  {format_bytes(node.bytes)}"
-                    text = painter.fontMetrics().elidedText(
-                        text, Qt.TextElideMode.ElideRight, int(box.width()) - 8
-                    )
+                    text = shortened(text, box.width() - 8, painter.fontMetrics().horizontalAdvance)
                     painter.drawText(box.adjusted(5, 0, 0, 0), Qt.AlignmentFlag.AlignVCenter, text)
 
     def viewportEvent(self, event: QEvent) -> bool:
@@ -174,60 +171,3 @@ class FlameChart(QAbstractScrollArea):
             self.verticalScrollBar().setValue(len(path) * _ROW - self.height() // 2)
         else:
             super().keyPressEvent(event)
-
-
-def _flame(view: View, by: str) -> tuple[Flame, str]:
-    subject, run, sample = view.subject, view.subject.run, view.deep_sample
-    what = "Alive at {}" if view.span is None else "New in the dragged range and alive at {}"
-    if by == "stack" and subject.device == "cpu" and (subject.samples["stacks_sampled"] > 0).any():
-        what += " (sizes by line are estimates: only some small blocks have a stack)"
-    if by == "stack" and (subject.allocator is not None or run.kind == "snapshot"):
-        now, start = moments(view)
-        state = layout_at(subject, now)
-        chosen = (
-            state.blocks["state"] != FREE if start is None else new_blocks(state, layout_at(subject, start))
-        )
-        blocks = state.blocks[chosen]
-        return flame.by_stack(run, blocks["stack"], blocks["size"]), what.format(now.name(subject))
-    if sample is None or run.kind == "snapshot":
-        raise MemviewerError(no_samples(subject))
-    caption = what.format(subject.sample_name(sample))
-    if by == "holder":
-        roots = holder_tree(run, subject.index, sample, view.earlier_sample)
-        return flame.by_holder(run, roots, growth=view.span is not None), caption + ", on all devices"
-    rows = run.sample_rows("storages", subject.index, sample)
-    rows = rows[[run.text(device) == subject.device for device in rows["device"]]]
-    if view.span is not None:
-        rows = rows[rows["first_step"] >= int(subject.axes.convert(view.span[0], view.axis, "step"))]
-    root = flame.by_module(run, rows) if by == "module" else flame.by_stack(run, rows["stack"], rows["bytes"])
-    return root, caption + ", of the tensors listed"
-
-
-class Flames(Panel[tuple[Flame, str]]):
-    def __init__(self, session: OpenRuns) -> None:
-        self.chart = FlameChart(session.state)
-        self._by = "stack"
-        super().__init__(session, self.chart)
-        options = [(f"by {name}", name) for name in ("stack", "holder", "module")]
-        self.grouping = Choice("What to group the memory by", self._group, *options)
-        self.search = search_box("Highlight")
-        self.search.textChanged.connect(self.chart.search)
-        self.bar.lead(self.grouping)
-        self.bar.add(self.search)
-
-    def _group(self, by: str) -> None:
-        self._by = by
-        self.feed.sync()
-
-    def inputs(self, view: View) -> object:
-        return view.subject.key, self._by, view.deep_sample, view.span, moments(view)
-
-    def load(self, view: View) -> tuple[Flame, str]:
-        root, caption = _flame(view, self._by)
-        if not root.bytes:
-            raise MemviewerError(f"{caption}: nothing. Move the cursor, or press Esc to clear the range.")
-        return root, caption
-
-    def present(self, data: tuple[Flame, str]) -> None:
-        self.caption.say(data[1])
-        self.chart.present(data[0])

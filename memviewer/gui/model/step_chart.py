@@ -1,0 +1,155 @@
+"""What the chart of one step draws: its categories, phases and modules, and the step as it would be."""
+
+from __future__ import annotations
+
+from itertools import pairwise, takewhile
+from os.path import commonprefix
+from typing import NamedTuple
+
+import numpy as np
+
+from memviewer.analysis.fit import Changes, NotPredictable, Predictor, title_of
+from memviewer.analysis.peak import Category
+from memviewer.analysis.peak.blocks import CATEGORIES
+from memviewer.analysis.peak.phases import PHASES
+from memviewer.analysis.peak.steps import TracedStep
+from memviewer.common.palette import cycle
+from memviewer.common.units import format_bytes
+from memviewer.gui.model.curves import NO_POINTS, Curve, Lane, Points
+from memviewer.gui.model.phases import Phase
+from memviewer.gui.model.stacks import capacity_of
+from memviewer.gui.model.subject import Subject
+from memviewer.reports.fit import Answer, fit_cards
+from memviewer.reports.peak import COLOURS
+from memviewer.store.allocator.fold import Ints
+
+_STACKED = (
+    Category.PARAMETERS,
+    Category.OPTIMIZER,
+    Category.WORKSPACES,
+    Category.OTHER,
+    Category.GRADIENTS,
+    Category.INPUTS,
+    Category.ACTIVATIONS,
+    Category.TEMPORARIES,
+)
+"""From the bottom up: what changes least comes first."""
+_PHASE_COLOURS = {
+    "forward": "activation",
+    "backward": "gradient",
+    "optimizer": "optimizer",
+    "loading": "free",
+}
+_MOST_SPANS, _MOST_ADVICE = 250, 3
+
+
+class StepPicture(NamedTuple):
+    step: TracedStep
+    lane: Lane
+    bands: list[list[Phase]]
+    """The phases, the outer modules and those within them."""
+
+
+def step_picture(subject: Subject, step: TracedStep) -> StepPicture:
+    x, top = np.arange(len(step.moments), dtype=float), np.zeros(len(step.moments))
+    layers = []
+    for category in _STACKED:
+        if (sizes := step.by_category[CATEGORIES.index(category)]).any():
+            top = top + sizes
+            layers.append(Curve(category.label.capitalize(), COLOURS[category], Points(x, top, top), "layer"))
+    curves = [Curve("In all", "text", Points(x, top, top), "total"), *layers]
+    if subject.device != "cpu":
+        curves.append(capacity_of(subject))
+    names = [str(phase or "loading") for phase in PHASES]
+    phases = [span._replace(colour=_PHASE_COLOURS[span.name]) for span in _spans(step.phases, names)]
+    lane = Lane("step", f"{subject.device}, step {step.number:,}", curves, held=True).tidied()
+    return StepPicture(step, lane, [phases, *_module_bands(step)])
+
+
+def _spans(which: Ints, names: list[str]) -> list[Phase]:
+    """`which` indexes `names` for each instant. An empty name is no span."""
+    distinct = sorted(set(names))
+    which = np.array([distinct.index(name) for name in names])[which]
+    starts = np.flatnonzero(np.diff(which, prepend=-1))
+    stops = np.append(starts[1:], len(which))
+    spans = (
+        Phase(
+            name, *(edges[which[starts] == number].astype(float) for edges in (starts, stops)), cycle(number)
+        )
+        for number, name in enumerate(distinct)
+    )
+    return [span for span in spans if span.name and len(span.starts)][:_MOST_SPANS]
+
+
+def _module_bands(step: TracedStep) -> list[list[Phase]]:
+    numbers, which = np.unique(step.running_modules, return_inverse=True)
+    found = [step.modules.find(number) for number in numbers.tolist()]
+    paths = [module.name.split(".") if module and module.name else [] for module in found]
+    ordered = [path for path in sorted(paths) if path]
+    leaves = [path for path, after in pairwise([*ordered, []]) if after[: len(path)] != path]
+    # Wrappers around all of them, as in `base_model.model`, tell nothing apart.
+    wrappers = len(commonprefix([list(takewhile(str.isidentifier, leaf[:-1])) for leaf in leaves]))
+    outer, inner = [], []
+    for module, path in zip(found, paths, strict=True):
+        at = next((place for place, part in enumerate(path) if part.isdecimal()), None)
+        start, stop = (wrappers, wrappers + 1) if at is None else (max(at - 1, 0), at + 1)
+        outer.append(".".join(path[start:stop]) or (module.model if module else ""))
+        inner.append("".join(path[stop : stop + 1]))
+    return [band for names in (outer, inner) if (band := _spans(which, names))]
+
+
+class Outcome(NamedTuple):
+    """Of the controls of `fit`."""
+
+    tag: str
+    text: str
+    tip: list[str]
+    curves: list[Curve]
+    batch_size: int | None
+    classes: list[str]
+
+
+def predict(subject: Subject, step: TracedStep, changes: Changes, memory: int | None) -> Outcome:
+    predictor = subject.lasting(
+        "predictor",
+        (subject.traced_rows, subject.live, memory),
+        lambda: Predictor(subject.run, memory=memory, place=subject.key[1:]),
+    )
+    choices = predictor.batch.size if predictor.batch else None, predictor.classes()
+    try:
+        answer = Answer(predictor, changes)
+        cards = list(fit_cards(answer))
+    except NotPredictable as reason:
+        return Outcome("", f"No estimate: {reason}.", [], [], *choices)
+    prediction, room = answer.prediction, predictor.room
+    tip = [
+        line for card in cards for line in (card.headline, *(f"{label}: {text}" for label, text in card.rows))
+    ]
+    tag = cards[0].tag if room else ""
+    curves = [Curve("Room", "warning", Points.of([0], [max(room.bytes, 0)]), "limit")] if room else []
+    if changes == Changes():
+        best = (f"{one.title}: {answer.figure(one.prediction)}" for one in answer.advice[:_MOST_ADVICE])
+        text = "; ".join(best) + " (estimates)" if answer.advice else "No change that was tried saves much."
+        return Outcome(tag, text[0].upper() + text[1:], tip, curves, *choices)
+    high = "more" if prediction.high_bytes is None else format_bytes(prediction.high_bytes)
+    text = f"{answer.figure(prediction)} ({format_bytes(prediction.low_bytes)} to {high})"
+    text += f" in {prediction.phase}" * bool(prediction.phase)
+    points = _changed_step(predictor, step, changes, prediction.peak_bytes)
+    if not len(points.x):
+        text += ". It is drawn only over steps that were traced whole."
+    title = title_of(changes, answer.recorded_batch)
+    return Outcome(tag, text, tip, [Curve(f"With {title}", "text", points, "estimate"), *curves], *choices)
+
+
+def _changed_step(predictor: Predictor, step: TracedStep, changes: Changes, peak: int) -> Points:
+    timelines = predictor.timelines(changes)
+    levels = [timeline.levels(timeline.sizes(predictor.ratio(changes))) for timeline in timelines]
+    # The prediction adds what no block shows: rounding, and memory that the trace does not list.
+    beyond = peak - max(one.max(initial=0) for one in levels)
+    for timeline, own in zip(timelines, levels, strict=True):
+        if timeline.steps.trace.number == step.trace.number:
+            first, last = np.searchsorted(timeline.times, [step.moments[0], step.moments[-1] + 1])
+            part = slice(max(first - 1, 0), last)
+            x = np.interp(timeline.times[part], step.moments, np.arange(len(step.moments)))
+            return Points.of(x, np.maximum(own[part] + beyond, 0)) if last > first else NO_POINTS
+    return NO_POINTS

@@ -1,0 +1,144 @@
+"""The one sentence at the top of the window, and the Markdown that tells someone else."""
+
+from __future__ import annotations
+
+from pathlib import PureWindowsPath
+from typing import NamedTuple
+
+from memviewer.analysis import overview
+from memviewer.analysis.common.finding import Finding, Kind, Severity, Site
+from memviewer.analysis.common.process_groups import process_name
+from memviewer.analysis.compare import Comparison, compare
+from memviewer.analysis.peak import leading
+from memviewer.common.units import counted, format_bytes
+from memviewer.gui.model.growth import holders_name, holders_of
+from memviewer.gui.model.state import View
+from memviewer.gui.model.steps import anatomy_of
+from memviewer.gui.model.subject import Subject
+from memviewer.reports import peak, wording
+from memviewer.reports.comparison import comparison_cards
+from memviewer.reports.content import Entry, Report
+from memviewer.reports.markdown import markdown, markdown_blocks
+
+_CONTENTS = {
+    Kind.RETAINED_GRAPH: "autograd graphs",
+    Kind.TENSOR_ACCUMULATION: "tensors",
+    Kind.VIEW_PINS_STORAGE: "storage behind small views",
+    Kind.REFERENCE_CYCLE: "garbage in reference cycles",
+    Kind.PYTHON_HEAP: "Python objects",
+    Kind.COPY_ON_WRITE: "pages copied from the parent",
+    Kind.NATIVE: "memory outside tensors",
+}
+_COMPARISONS = {
+    "fixed": ("FIXED", "good"),
+    "still-leaks": ("STILL LEAKS", "leak"),
+    "new-leak": ("NEW LEAK", "leak"),
+    "no-leak": ("OK", "good"),
+    "unknown": ("UNKNOWN", "note"),
+}
+
+
+class Verdict(NamedTuple):
+    tag: str
+    ink: str
+    sentence: str
+    site: Site | None = None
+
+    @property
+    def place(self) -> str:
+        return f"{PureWindowsPath(self.site.file).name}:{self.site.line}" if self.site else ""
+
+
+def leading_finding(findings: tuple[Finding, ...]) -> Finding | None:
+    """The one that is the run's verdict. A busy machine or a note is not."""
+    return next((f for f in findings if f.severity != Severity.NOTE and f.kind != Kind.CONTENTION), None)
+
+
+def in_own_steps(subject: Subject, finding: Finding, text: str) -> str:
+    """A DataLoader worker's steps are its batches, of which it has fewer than the run has steps."""
+    own = next((one for one in subject.processes if one.index == finding.process), None)
+    if own is None or own.step_source != "batch":
+        return text
+    return text.replace("per step", "per batch").replace(" steps", " batches").replace("step ", "batch ")
+
+
+def finding_sentence(subject: Subject, finding: Finding) -> str:
+    rate, size, name = wording.rate(finding), format_bytes(finding.bytes), holders_name(finding)
+    if finding.severity == Severity.LEAK and rate and finding.shares:
+        what = f"{size} of {_CONTENTS.get(finding.kind, 'memory')}"
+        rate = in_own_steps(subject, finding, rate)
+        if finding.kind == Kind.REFERENCE_CYCLE:
+            text = f"Up to {what} piles up, at {rate}."
+        elif name:
+            text = f"{name} {'keep' if len(holders_of(finding)) > 1 else 'keeps'} {what}, growing by {rate}."
+        else:
+            text = f"{what} piled up with no holder found, growing by {rate}."
+    else:
+        title = in_own_steps(subject, finding, finding.title or finding.kind)
+        text = f"{title[0].upper()}{title[1:]}."
+        if finding.kind in (Kind.OOM, Kind.FRAGMENTATION):
+            text += f" {finding.summary.partition('. ')[0].partition(';')[0].rstrip('.')}."
+    own = next((one for one in subject.processes if one.index == finding.process), None)
+    if own is None or len(subject.processes) == 1:
+        return text
+    return (
+        f"In {process_name(own)}"
+        + f" and {len(finding.similar):,} more" * bool(finding.similar)
+        + f": {text}"
+    )
+
+
+def verdict_of(view: View) -> Verdict:
+    subject, run, finding = view.subject, view.subject.run, view.finding
+    if view.panel == "compare" and view.pair is not None:
+        comparison = comparison_of(view)
+        return Verdict(*_COMPARISONS[comparison.verdict], comparison.summary)
+    if view.findings is None:
+        return Verdict("", "note", "Analysing…")
+    dead = overview.died_of_memory(run)
+    ending = f"The program {overview.memory_ending(dead)}." if dead else ""
+    if finding is not None:
+        sentence, failed = finding_sentence(subject, finding), finding.kind == Kind.OOM
+        if ending and "out of memory" not in sentence.lower():
+            sentence += f" {ending}"
+        tag, ink = ("OOM", "leak") if failed else (finding.severity.upper(), str(finding.severity))
+        return Verdict(tag, ink, sentence, next((site for site in finding.sites if site.line > 0), None))
+    anatomy, site, high = anatomy_of(subject), None, ""
+    if anatomy is not None and leading([anatomy]):
+        site = anatomy.by_line[0].site if anatomy.by_line else None
+        high = f" The peak is {peak.headline(anatomy)}."
+        if (highest := format_bytes(anatomy.run_peak_bytes)) != format_bytes(anatomy.bytes):
+            high = f" The peak is {highest}, and the highest that was traced {peak.headline(anatomy)}."
+    if run.kind == "snapshot" and high:
+        return Verdict("PEAK", "accent", high.strip(), site)
+    if reason := overview.why_unjudged(run):
+        return Verdict("UNKNOWN", "note", f"No verdict on leaks: {reason}.{high}", site)
+    steps = overview.loop_steps(run)
+    span = f" in {counted(steps, 'step')}" * bool(steps) + " so far" * subject.live
+    return Verdict("OK", "good", f"No leak found{span}.{high}", site)
+
+
+def comparison_of(view: View) -> Comparison:
+    assert view.pair is not None
+    before, after = view.pair
+    return view.subject.lasting(
+        "comparison", (before, after, before.live, after.live), lambda: compare(before, after)
+    )
+
+
+def report_text(view: View) -> str:
+    """Of the comparison while that is in view, and else of the run."""
+    if view.panel != "compare" or view.pair is None:
+        return markdown(Report([view.subject.run]))
+    report = Report(view.pair)
+    cards = comparison_cards(compare(*view.pair, report.findings_of), report)
+    return "\n\n".join(markdown_blocks(cards)) + "\n"
+
+
+def finding_text(view: View) -> str:
+    """All that is known of the finding in the verdict. With none, the report."""
+    if view.finding is None or view.panel == "compare":
+        return report_text(view)
+    report = Report([view.subject.run])
+    card = wording.entry_card(report, Entry(view.finding, report.parts[0]))
+    return "\n\n".join(markdown_blocks([card])) + "\n"
