@@ -23,7 +23,7 @@ class Console(QWidget):
         self.text.setAccessibleName("The program's output")
         self.text.setFont(font(0.92, fixed=True))
         self.text.setMinimumHeight(40)
-        self.stop = button("Stop", lambda: self.program and self.program.stop())
+        self.stop = button("Stop", self._stop)
         bar = Bar(self.status)
         bar.add(self.stop, button("Hide", self.hide, "View > Program output brings it back"))
         column(bar, self.text, inside=self)
@@ -47,6 +47,10 @@ class Console(QWidget):
         if self.program is not None and self.program.attaches:
             self.program.stop()
         self._timer.stop()
+
+    def _stop(self) -> None:
+        if self.program is not None:
+            self.program.stop()
 
     def _look(self) -> None:
         assert self.program is not None

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 
 from memviewer.analysis import overview
-from memviewer.analysis.common.process_groups import group_processes, process_label
+from memviewer.analysis.common.process_groups import group_processes, process_label, process_name
 from memviewer.gui.core.session import OpenRuns
 from memviewer.gui.export import copy_markdown
 from memviewer.gui.model.state import View
@@ -38,11 +39,15 @@ def describe_status(subject: Subject) -> tuple[str, bool]:
 def _processes(view: View) -> list[tuple[str, int]]:
     """The processes to offer. Of many alike workers, only the latest few and the relevant ones."""
     wanted = {view.subject.index, *(finding.process for finding in view.findings or ())}
-    return [
-        (group.label if len(group.members) == 1 else process_label(process), process.index)
+    listed = [
+        process
         for group in group_processes(view.subject.processes)
         for place, process in enumerate(group.members)
         if place >= len(group.members) - _WORKERS_LISTED or process.index in wanted
+    ]
+    names = Counter(map(process_name, listed))
+    return [
+        ((process_label if names[process_name(one)] > 1 else process_name)(one), one.index) for one in listed
     ]
 
 
@@ -71,7 +76,7 @@ class Header(Bar):
         self.lead(self.name, self.run, self.process, self.device, self.axis)
         self.add(self.sample, self.follow, self.peak, self.report, self.compare)
         for choice in (self.run, self.process):
-            choice.setMaximumWidth(210)
+            choice.setMaximumWidth(260)
         self.name.setVisible(len(session.runs) == 1)
         self.sample.setEnabled(False)
         Feed(

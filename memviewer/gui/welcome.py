@@ -83,12 +83,12 @@ class Welcome(QWidget):
         title.setFont(font(2.2, bold=True))
         top = QHBoxLayout(heading := QWidget())
         top.setSpacing(14)
-        for widget in (
+        for part in (
             picture,
             title,
             label("Find out why a PyTorch run leaks or runs out of memory.", "muted"),
         ):
-            top.addWidget(widget)
+            top.addWidget(part)
         self.error = label(style="error")
         grid = QGridLayout(cards := QWidget())
         grid.setContentsMargins(0, 0, 0, 0)
@@ -130,7 +130,8 @@ class Welcome(QWidget):
         )
 
     def _attaching(self) -> QFrame:
-        self.processes = QTreeWidget(rootIsDecorated=False)
+        self.processes = QTreeWidget()
+        self.processes.setRootIsDecorated(False)
         self.processes.setAccessibleName("Python processes")
         self.processes.setHeaderLabels(["PID", "Memory", "Age", "Command"])
         for column in range(3):

@@ -67,7 +67,7 @@ class Workspace(QWidget):
             self.tabs.addTab(name.capitalize())
             self.tabs.setTabToolTip(number, tooltip(f"{question} ({number + 1})"))
         for signal in (self.tabs.currentChanged, self.tabs.tabBarClicked):
-            signal.connect(lambda number: number >= 0 and self.show_panel(self._last[list(PANES)[number]]))
+            signal.connect(self._choose_tab)
         self.panes.currentChanged.connect(lambda number: self.show_panel(PANES[self._view][number]))
         self.lanes = button("All lanes", self.toggle_lanes, "Give the charts the whole height (T)", "flat")
         self.lanes.setCheckable(True)
@@ -105,6 +105,10 @@ class Workspace(QWidget):
 
     def toggle_lanes(self) -> None:
         self.show_panel(self._last[self._view] if self._shown == TIMELINE else TIMELINE)
+
+    def _choose_tab(self, number: int) -> None:
+        if number >= 0:
+            self.show_panel(self._last[list(PANES)[number]])
 
     def _update(self, view: View) -> None:
         warnings = "  ".join(literal(text) for text in view.subject.run.warnings[:3])

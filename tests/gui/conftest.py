@@ -5,6 +5,7 @@ from PySide6.QtCore import QEvent, QSettings, QTimer
 from PySide6.QtWidgets import QApplication, QToolTip
 
 from memviewer.gui.app import application
+from memviewer.gui.model.opening import Request
 from memviewer.gui.preferences import Preferences
 from memviewer.gui.window import Window
 from tests.gui import programs
@@ -26,12 +27,13 @@ def start(qtbot, tmp_path, capfd):
     def start(*sources, size=(1280, 720), **request):
         window = Window(Preferences(QSettings(str(tmp_path / "settings.ini"), QSettings.Format.IniFormat)))
         window.resize(*size)
+        if sources:
+            window.open(Request(tuple(map(str, sources)), **request))
         with qtbot.waitActive(window):
             window.show()
             window.activateWindow()
         users.append(user := User(window, qtbot))
-        if sources:
-            user.open(*sources, **request)
+        user.rest()
         return user
 
     yield start

@@ -38,3 +38,86 @@ UNTIL_TOLD = """
             recorder.step()
         os.kill(os.getpid(), signal.SIGKILL)
 """
+
+TRANSFORMER = """
+    import torch
+    from torch import nn
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention = nn.MultiheadAttention(64, 4, batch_first=True)
+            self.mlp = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64))
+
+        def forward(self, x):
+            x = x + self.attention(x, x, x)[0]
+            return x + self.mlp(x)
+
+    class Model(nn.Module):
+        def __init__(self, words):
+            super().__init__()
+            self.embedding = nn.Embedding(500, 64)
+            self.blocks = nn.Sequential(Block(), Block())
+            self.head = nn.Linear(64, words)
+
+        def forward(self, tokens):
+            return self.head(self.blocks(self.embedding(tokens)))
+
+    model = Model(words={words})
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(60):
+        tokens = torch.randint(500, (6, 40))
+        nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+
+_LOOP = """
+    import ctypes, torch
+    from torch.utils.data import DataLoader
+
+    class Batch:
+        def __init__(self):
+            self.pixels = torch.ones(1 << 16)
+            self.done = self.finish
+
+        def finish(self): ...
+
+    class Data:
+        rows, seen = [bytes(8000) + bytes([n % 256]) for n in range({rows})], []
+
+        def __len__(self):
+            return 180
+
+        def __getitem__(self, n):
+            {in_worker}
+            return torch.ones(32, 64)
+
+    model = torch.nn.Sequential(torch.nn.Linear(64, 512), torch.nn.Tanh(), torch.nn.Linear(512, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
+    kept = []
+    for batch in DataLoader(Data(), None, num_workers={workers}):
+        optimizer.zero_grad()
+        model(batch).sum().backward()
+        optimizer.step()
+        {in_loop}
+"""
+
+
+def _loop(in_loop="", in_worker="", rows=0):
+    return _LOOP.format(in_loop=in_loop, in_worker=in_worker, rows=rows, workers=3 * bool(in_worker))
+
+
+LEAKS = {
+    "retained-graph": (_loop("kept.append(model(batch))"), 32 * 512 * 4),
+    "tensor-accumulation": (_loop("kept.append(torch.ones(1 << 14))"), 1 << 16),
+    "view-pins-storage": (_loop("kept.append(torch.ones(1 << 14)[:2])"), 1 << 16),
+    "reference-cycle": (_loop("Batch()"), 1 << 18),
+    "python-heap": (_loop(in_worker="self.seen.append(bytearray(100_000))"), 100_000),
+    "copy-on-write": (
+        _loop(in_worker="sum(map(len, self.rows[n * 80 : n * 80 + 80]))", rows=14_400),
+        80 * 4096,
+    ),
+    "native": (_loop("ctypes.CDLL(None).calloc(1, 100_000)"), 100_000),
+}
+"""By the kind of its finding: a program of 180 steps, and the bytes that it gains per step or batch."""

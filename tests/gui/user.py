@@ -1,14 +1,16 @@
 """Works a window with real mouse and key events, and waits for it to catch up after each."""
 
+import numpy as np
 from PySide6.QtCore import QPoint, QPointF, Qt
-from PySide6.QtGui import QHelpEvent, QKeySequence
+from PySide6.QtGui import QAction, QHelpEvent, QKeySequence
 from PySide6.QtTest import QTest
-from PySide6.QtWidgets import QApplication, QToolTip
+from PySide6.QtWidgets import QApplication, QFileDialog, QToolTip
 
 from memviewer.gui.app import settle
 from memviewer.gui.model.opening import Request
 from memviewer.gui.model.page import WRAP_HINT
 from memviewer.gui.model.rows import flatten
+from memviewer.gui.model.views import PANES, view_of
 
 LEFT, PLAIN = Qt.MouseButton.LeftButton, Qt.KeyboardModifier.NoModifier
 
@@ -27,14 +29,22 @@ class User:
 
     @property
     def panel(self):
-        return self.space.panels[self.view.panel]
+        return self.space.panel(self.view.panel)
 
     @property
     def details(self):
         return self.space.details.text.toPlainText().replace(WRAP_HINT, "")
 
     def lane(self, key):
-        return self.space.timeline.tracks[key]
+        return self.space.charts.step if key == "step" else self.space.charts.timeline.tracks[key]
+
+    @property
+    def verdict(self):
+        return f"{self.space.verdict.tag.text()} {self.space.verdict.sentence.text()}"
+
+    @property
+    def clipboard(self):
+        return QApplication.clipboard().text()
 
     def readings(self, key):
         """What a lane's legend says."""
@@ -75,10 +85,10 @@ class User:
         point = widget.rect().center() if point is None else QPointF(point).toPoint()
         return widget.mapTo(self.window, point)
 
-    def click(self, widget, point=None, twice=False):
+    def click(self, widget, point=None, twice=False, modifier=PLAIN):
         """Through the window, so that what is hidden or covered cannot be clicked."""
         act = QTest.mouseDClick if twice else QTest.mouseClick
-        act(self.window.windowHandle(), LEFT, PLAIN, self._in_window(widget, point))
+        act(self.window.windowHandle(), LEFT, modifier, self._in_window(widget, point))
         self.rest()
 
     def hover(self, widget, point=None):
@@ -110,17 +120,44 @@ class User:
         while combo.currentIndex() != wanted:
             self.press("Down" if combo.currentIndex() < wanted else "Up")
 
+    def show(self, pane):
+        """By its tabs."""
+        tabs, panes, view = self.space.tabs, self.space.panes, view_of(pane)
+        self.click(tabs, tabs.tabRect(list(PANES).index(view)).center())
+        if self.view.panel != pane:
+            self.click(panes, panes.tabRect(PANES[view].index(pane)).center())
+
+    def action(self, text):
+        return next(action for action in self.window.findChildren(QAction) if action.text() == text)
+
+    def answer_dialog(self, path):
+        self.wait(lambda: isinstance(QApplication.activeWindow(), QFileDialog))
+        self.type(str(path))
+        self.press("Return")
+        self.window.activateWindow()
+        self.wait(self.window.isActiveWindow)
+        self.rest()
+
+    def pixels(self, chart):
+        """Those of its plot, as rows of ARGB values."""
+        picture = chart.grab(chart.area().toRect()).toImage()
+        return np.frombuffer(picture.constBits(), np.uint32).reshape(picture.height(), -1).copy()
+
     def row(self, table, text):
         return next(row for row in flatten(table.rows.rows) if text in f"{row.tip} {row.values[0]}")
 
-    def click_row(self, table, row):
+    def click_row(self, table, row, modifier=PLAIN):
         index = table.rows.index_of(row)
         table.scrollTo(index)
-        self.click(table.viewport(), table.visualRect(index).center())
+        self.click(table.viewport(), table.visualRect(index).center(), modifier=modifier)
 
     def follow_link(self, text):
         browser, links = self.space.details.text, self.space.details.page.links
         target = f"link:{next(number for number, link in enumerate(links) if text in link.text)}"
-        size = browser.viewport().size()
-        points = (QPoint(x, y) for y in range(0, size.height(), 5) for x in range(0, size.width(), 10))
-        self.click(browser.viewport(), next(point for point in points if browser.anchorAt(point) == target))
+        size, bar = browser.viewport().size(), browser.verticalScrollBar()
+        for scrolled in range(0, bar.maximum() + size.height(), size.height() // 2):
+            bar.setValue(scrolled)
+            points = (QPoint(x, y) for y in range(0, size.height(), 5) for x in range(0, size.width(), 10))
+            if point := next((point for point in points if browser.anchorAt(point) == target), None):
+                return self.click(browser.viewport(), point)
+        raise AssertionError(f"the link {text} cannot be reached")

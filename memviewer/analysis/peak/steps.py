@@ -92,7 +92,7 @@ class TracedStep:
             )
         # Mapped weights stay as they are throughout a step.
         for live, sign in ((self.blocks_at(self.peak), 1), (self._listed_at(self.peak), -1)):
-            np.add.at(changes, (live["category"], 0), sign * live["size"])
+            np.add.at(changes[:, 0], live["category"], sign * live["size"])
         levels = np.maximum(np.cumsum(changes[:, :count], axis=1), 0)
         unlisted = np.maximum(self.levels - levels.sum(axis=0)[self.allocations], 0)
         levels[CATEGORIES.index(Category.OTHER)] += self._held(unlisted)
@@ -119,7 +119,7 @@ class TracedStep:
 
 
 def traced_steps(run: Run, process: Process, device: str) -> list[TracedStep]:
-    """In order. The first includes the loading of the model, and the ends of a trace may be parts of steps."""
+    """In order. The first includes loading the model, and the ends of a trace may be parts of steps."""
     found, stacks = [], StackIndex(run)
     for trace in traces_of(run, process.index):
         if device not in trace.devices:

@@ -46,6 +46,8 @@ QTabBar#panes::tab:selected { background: $base; border-color: $border; }
 QTabBar#views::tab:selected:focus { background: $selected; }
 QTabBar#panes::tab:selected:focus { border-color: $accent; }
 QFrame#focus { border: 2px solid $accent; background: transparent; }
+QCheckBox::indicator { width: 11px; height: 11px; border: 1px solid $muted; border-radius: 3px; }
+QCheckBox::indicator:checked { background: $accent; border-color: $accent; }
 QComboBox:focus, QSpinBox:focus, QCheckBox:focus { color: $accent; }
 QPushButton, QLineEdit { border: 1px solid $border; border-radius: 4px; padding: 3px 8px; }
 QPushButton { background: $raised; }

@@ -39,7 +39,7 @@ def by_category(categories: Any, used: Any, dark: bool) -> Colouring:
 
 
 def coloured_lines(subject: Subject) -> list[str]:
-    """The lines with the most bytes over the whole run, so that a line keeps its colour wherever one looks."""
+    """Those with most bytes over the whole run, so that a line keeps its colour wherever one looks."""
 
     def rank() -> list[str]:
         allocator, trace, totals = subject.allocator, subject.trace, Counter[str]()

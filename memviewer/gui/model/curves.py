@@ -82,7 +82,7 @@ class Curve:
     points: Points
     style: str = "line"
     """`line`, `dashed`, `estimate`, `samples` (a line with dots), `dots`, `limit`, `layer` (the top of an
-    area), `share` (hatched over the layers), or `total` (in the legend alone)."""
+    area), `share` (hatched over the layers), or `total` (their outline)."""
     unit: str = "bytes"
     term: str = ""
     """Its entry in the glossary, if that is not its label."""
@@ -102,6 +102,8 @@ class Lane:
     """Values last until the next point, as after events."""
     erratic: bool = False
     """Its points say nothing of the values between them."""
+    ending: str = ""
+    """Why its first curve ends before the run does."""
 
     def tidied(self) -> Lane:
         """Without curves that have no points, and layers that add nothing."""

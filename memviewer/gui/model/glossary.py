@@ -55,7 +55,9 @@ _TERMS = {
     "saved for backward": "Tensors that only autograd graphs hold.",
     "autograd nodes": "The nodes of graphs, in the host's memory, at a typical size each.",
     "correction by the counters": "Holders are measured roughly, and the allocators' counters exactly.",
-    "no holder found": "The counters show this growth, but no name in the program that was searched holds it.",
+    "no holder found": "The counters show this growth, but no name that was searched holds it.",
+    "copied pages": "Pages that this forked process shared with its parent until it wrote to them.",
+    "garbage": "What the cyclic collector freed when it next ran.",
     "measured in its pool": "What the counter gained since the growth began, with any holders' shares.",
     "deep sample": "A look at every live tensor, graph and holder, taken at widening intervals.",
 }

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from memviewer.analysis.common.finding import Finding, Share
+from memviewer.analysis.common.finding import Finding, Kind, Share
 from memviewer.gui.model.axes import Axis, Floats
 from memviewer.gui.model.curves import Curve, Lane, Points
 from memviewer.gui.model.state import View
@@ -15,6 +15,7 @@ from memviewer.gui.model.text import shortened
 from memviewer.store.core.holder_paths import variable_name
 
 _LONGEST_NAME = 60
+_UNHELD = {Kind.COPY_ON_WRITE: "Copied pages", Kind.REFERENCE_CYCLE: "Garbage"}
 CONTENT_LABELS = {
     "tensor_bytes": ("Tensors", "used"),
     "python_bytes": ("Python objects", "teal"),
@@ -42,8 +43,11 @@ def holders_name(finding: Finding) -> str:
     return name + f" and {len(paths) - 1:,} more" * (len(paths) > 1)
 
 
-def unheld_label(shares: Sequence[Share]) -> str:
-    return "Correction by the counters" if any(share.holder for share in shares) else "No holder found"
+def unheld_label(finding: Finding) -> str:
+    """For the share that only the counters show."""
+    if holders_of(finding):
+        return "Correction by the counters"
+    return _UNHELD.get(finding.kind, "No holder found")
 
 
 def _places(subject: Subject, axis: Axis, share: Share, x: Floats) -> Floats:
@@ -72,14 +76,17 @@ def growth_lane(view: View) -> Lane:
     shares, finding = shares_in(view), view.finding
     assert finding is not None
     total = _total(view, shares)
-    curves, top = [Curve("In all", "text", total, "total")], np.zeros(len(total.x))
+    sampled = total.x if holders_of(finding) else None
+    curves, top = [Curve("In all", "text", total, "total", known=sampled)], np.zeros(len(total.x))
     for number, (label, colour) in enumerate(CONTENT_LABELS.values()):
         top = top + sum(size_at(view, s, total.x, s.contents[number]) for s in shares if s.holder)
         curves.append(Curve(label, colour, Points.of(total.x, np.minimum(top, total.high)), "layer"))
-    curves.append(Curve(unheld_label(shares), "outside", total, "layer"))
+    curves.append(Curve(unheld_label(finding), "outside", total, "layer"))
     for share in shares:
         if share.counter is not None:
             x, sizes = share.counter
             points = Points.of(_places(view.subject, view.axis, share, x), sizes)
             curves.append(Curve("Measured in its pool", "accent", points))
-    return Lane("growth", holders_name(finding) or "Growth, fitted to the counters", curves)
+    if name := holders_name(finding):
+        return Lane("growth", name, curves, ending="no later sample of it")
+    return Lane("growth", "Growth in the counters", curves)

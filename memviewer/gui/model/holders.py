@@ -84,11 +84,11 @@ def holder_rows(view: View, everything: bool) -> Holders:
     subject, run, roots, shares = view.subject, view.subject.run, _roots(view), shares_in(view)
     cut_short = (subject.samples["complete"][subject.samples["sample"] == view.deep_sample] == 0).any()
     caption = "The search met its deadline, so holders may be missing." * bool(cut_short)
-    if shares and not everything:
+    if view.finding and shares and not everything:
         roots, rest = _of_finding(view, roots)
         rows = [_row(run, holder, holder.path) for holder in roots]
         if rest or not any(share.holder for share in shares):
-            values = (unheld_label(shares), rest, None, None, None)
+            values = (unheld_label(view.finding), rest, None, None, None)
             rows.append(Row("unheld", values, view.finding, swatch="outside", estimated=True))
         caption = f"{format_bytes(sum(row.values[1] for row in rows))} in all. {caption}"
         return Holders(roots, rows, [one.path for one in walk(roots)] if len(roots) == 1 else [], caption)
@@ -132,10 +132,8 @@ def content_rows(view: View, everything: bool) -> list[Row]:
     if tensors := _tensor_rows(view, sample, storages):
         whole = sum(row.values[2] for row in rows if row.key in ("tensor_bytes", "saved_bytes"))
         rows = _with_tensors(rows, tensors, whole if view.span is None else 0)
-    if rest and holders:
-        rows.append(
-            Row("unheld", (unheld_label(shares_in(view)), None, rest), swatch="outside", estimated=True)
-        )
+    if view.finding and rest and holders:
+        rows.append(Row("unheld", (unheld_label(view.finding), None, rest), swatch="outside", estimated=True))
     return rows
 
 

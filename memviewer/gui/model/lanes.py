@@ -34,11 +34,11 @@ def read_lanes(view: View, between: tuple[float, float] | None, points: int, mos
         if view.holder is not None and lane.curves and (share := _share(reader, key, view)):
             lane.curves.append(share)
         for number, other in enumerate(others):
-            if line := _counterpart(view, replace(reader, subject=other), key):
-                term, colour = line.term or line.label, cycle(number + 4)
-                lane.curves.append(
-                    replace(line, label=other.run.name, colour=colour, style="dashed", term=term)
-                )
+            lines = _counterparts(view, replace(reader, subject=other), key)
+            for place, line in enumerate(lines[: 2 if len(others) == 1 else 1]):
+                label, term = other.run.name + ", peak" * place, line.term or line.label
+                colour = cycle(number + 4 + 3 * place)
+                lane.curves.append(replace(line, label=label, colour=colour, style="dashed", term=term))
         lane = lane.tidied()
         if lane.curves or view.panel == TIMELINE:
             lanes.append(lane)
@@ -101,15 +101,16 @@ def _lane(view: View, reader: Reader, key: str) -> Lane:
     return {**readers, "duration": _duration, "host": _host}[key](reader)
 
 
-def _counterpart(view: View, reader: Reader, key: str) -> Curve | None:
-    """The one curve that stands for another run in a lane."""
+def _counterparts(view: View, reader: Reader, key: str) -> list[Curve]:
+    """The curve that stands for another run in a lane, and for a device its peaks too."""
     if key in ("growth", "processes"):
-        return None
+        return []
     curves = _lane(view, reader, key).curves
     if key != "device":
-        return curves[0]
+        return curves[:1]
     layers = [curve for curve in curves if curve.style == "layer" and curve.colour == "used"]
-    return replace(layers[-1], term="allocated") if layers else None
+    peaks = [curve for curve in curves if curve.label.startswith("Peak")]
+    return [replace(layers[-1], term="allocated"), *peaks] if layers else []
 
 
 def _share(reader: Reader, key: str, view: View) -> Curve | None:
@@ -195,7 +196,7 @@ def _holders(subject: Subject) -> Rows:
 
 
 def _trend_samples(subject: Subject) -> Rows:
-    samples = subject.samples[~subject.triggered("backward")]
+    samples: Rows = subject.samples[~subject.triggered("backward")]
     left = subject.triggered("exit")[~subject.triggered("backward")][-1:].any()
     # The program had returned from its loop, which says nothing of the trend.
     return (

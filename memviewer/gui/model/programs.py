@@ -80,20 +80,17 @@ class Program:
 
 
 def record(command: str, folder: str) -> Program:
-    """`command` is as it would be typed in a shell, with or without its `python`."""
+    """`command` is as it would be typed, with or without its `python`. No shell runs it."""
     try:
         words = shlex.split(command)
     except ValueError as error:
         raise MemviewerError(f"The command cannot be read: {str(error).lower()}") from None
-    if words[:2] == ["memviewer", "run"]:
-        words = words[2:]
     if not words:
         raise MemviewerError("Type the command that starts your program, such as: python train.py")
-    if re.fullmatch(r"python[\d.]*", os.path.basename(words[0])):
-        words = ["--python", os.path.expanduser(words[0]), *itertools.dropwhile("-u".__eq__, words[1:])]
-    elif words[0] == "torchrun":
-        words = ["-m", "torch.distributed.run", *words[1:]]
-    return Program(command, "run", words, folder)
+    if words[:2] == ["memviewer", "run"]:
+        return Program(command, "run", words[2:], folder)
+    setting = ["env"] * bool(re.match(r"\w+=", words[0]))
+    return Program(command, "run", ["--", *setting, *map(os.path.expanduser, words)], folder)
 
 
 def attach(pid: int, inject: bool, folder: str) -> Program:

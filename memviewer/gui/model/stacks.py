@@ -10,7 +10,7 @@ from memviewer.analysis.common.trend_samples import trend_samples
 from memviewer.gui.model.axes import Floats
 from memviewer.gui.model.curves import NO_POINTS, Curve, Lane, Points, Reader, spliced
 from memviewer.gui.model.layouts import NO_HISTORY, no_samples
-from memviewer.gui.model.subject import WHOLE_POINTS
+from memviewer.gui.model.subject import WHOLE_POINTS, Subject
 from memviewer.store.allocator import EventSeries
 from memviewer.store.core.run import Series
 from recorder.format.objects import CATEGORIES

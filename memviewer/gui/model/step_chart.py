@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import pairwise, takewhile
-from os.path import commonprefix
+from itertools import islice, pairwise, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from memviewer.analysis.peak.phases import PHASES
 from memviewer.analysis.peak.steps import TracedStep
 from memviewer.common.palette import cycle
 from memviewer.common.units import format_bytes
+from memviewer.gui.model.axes import Floats
 from memviewer.gui.model.curves import NO_POINTS, Curve, Lane, Points
 from memviewer.gui.model.phases import Phase
 from memviewer.gui.model.stacks import capacity_of
@@ -41,6 +41,7 @@ _PHASE_COLOURS = {
     "loading": "free",
 }
 _MOST_SPANS, _MOST_ADVICE = 250, 3
+_THINNEST, _WIDEST_SHARE = 0.1, 0.02
 
 
 class StepPicture(NamedTuple):
@@ -48,54 +49,69 @@ class StepPicture(NamedTuple):
     lane: Lane
     bands: list[list[Phase]]
     """The phases, the outer modules and those within them."""
+    edges: Floats
+    """Where each instant begins, and the last one ends."""
+
+    def place(self, instant: int) -> float:
+        return float(self.edges[min(instant, len(self.edges) - 2) :][:2].mean())
+
+    def instant(self, x: float) -> int:
+        return int(np.searchsorted(self.edges[1:-1], x, "right"))
+
+
+def _edges(step: TracedStep) -> Floats:
+    """A larger block gets more room, or an optimizer's many scalars would crowd out the two passes."""
+    widths = np.sqrt(np.maximum(step.trace.rows["size"][step.moments], 1))
+    widths = np.clip(widths / widths.mean(), _THINNEST, max(len(widths) * _WIDEST_SHARE, 2))
+    return np.append(0, np.cumsum(widths / widths.mean()))
 
 
 def step_picture(subject: Subject, step: TracedStep) -> StepPicture:
-    x, top = np.arange(len(step.moments), dtype=float), np.zeros(len(step.moments))
+    x, top = _edges(step), np.zeros(len(step.moments) + 1)
     layers = []
     for category in _STACKED:
         if (sizes := step.by_category[CATEGORIES.index(category)]).any():
-            top = top + sizes
+            top = top + np.append(sizes, sizes[-1])
             layers.append(Curve(category.label.capitalize(), COLOURS[category], Points(x, top, top), "layer"))
     curves = [Curve("In all", "text", Points(x, top, top), "total"), *layers]
     if subject.device != "cpu":
         curves.append(capacity_of(subject))
     names = [str(phase or "loading") for phase in PHASES]
-    phases = [span._replace(colour=_PHASE_COLOURS[span.name]) for span in _spans(step.phases, names)]
+    phases = [span._replace(colour=_PHASE_COLOURS[span.name]) for span in _spans(step.phases, names, x)]
     lane = Lane("step", f"{subject.device}, step {step.number:,}", curves, held=True).tidied()
-    return StepPicture(step, lane, [phases, *_module_bands(step)])
+    return StepPicture(step, lane, [phases, *_module_bands(step, x)], x)
 
 
-def _spans(which: Ints, names: list[str]) -> list[Phase]:
+def _spans(which: Ints, names: list[str], edges: Floats) -> list[Phase]:
     """`which` indexes `names` for each instant. An empty name is no span."""
     distinct = sorted(set(names))
     which = np.array([distinct.index(name) for name in names])[which]
     starts = np.flatnonzero(np.diff(which, prepend=-1))
     stops = np.append(starts[1:], len(which))
     spans = (
-        Phase(
-            name, *(edges[which[starts] == number].astype(float) for edges in (starts, stops)), cycle(number)
-        )
+        Phase(name, edges[starts[own]], edges[stops[own]], cycle(number))
         for number, name in enumerate(distinct)
+        if name and (own := which[starts] == number).any()
     )
-    return [span for span in spans if span.name and len(span.starts)][:_MOST_SPANS]
+    return list(islice(spans, _MOST_SPANS))
 
 
-def _module_bands(step: TracedStep) -> list[list[Phase]]:
+def _module_bands(step: TracedStep, edges: Floats) -> list[list[Phase]]:
     numbers, which = np.unique(step.running_modules, return_inverse=True)
     found = [step.modules.find(number) for number in numbers.tolist()]
     paths = [module.name.split(".") if module and module.name else [] for module in found]
     ordered = [path for path in sorted(paths) if path]
     leaves = [path for path, after in pairwise([*ordered, []]) if after[: len(path)] != path]
     # Wrappers around all of them, as in `base_model.model`, tell nothing apart.
-    wrappers = len(commonprefix([list(takewhile(str.isidentifier, leaf[:-1])) for leaf in leaves]))
+    levels = zip(*(takewhile(str.isidentifier, leaf[:-1]) for leaf in leaves), strict=False)
+    wrappers = len(list(takewhile(lambda level: len(set(level)) == 1, levels)))
     outer, inner = [], []
     for module, path in zip(found, paths, strict=True):
         at = next((place for place, part in enumerate(path) if part.isdecimal()), None)
         start, stop = (wrappers, wrappers + 1) if at is None else (max(at - 1, 0), at + 1)
         outer.append(".".join(path[start:stop]) or (module.model if module else ""))
         inner.append("".join(path[stop : stop + 1]))
-    return [band for names in (outer, inner) if (band := _spans(which, names))]
+    return [band for names in (outer, inner) if (band := _spans(which, names, edges))]
 
 
 class Outcome(NamedTuple):
@@ -150,6 +166,8 @@ def _changed_step(predictor: Predictor, step: TracedStep, changes: Changes, peak
         if timeline.steps.trace.number == step.trace.number:
             first, last = np.searchsorted(timeline.times, [step.moments[0], step.moments[-1] + 1])
             part = slice(max(first - 1, 0), last)
-            x = np.interp(timeline.times[part], step.moments, np.arange(len(step.moments)))
-            return Points.of(x, np.maximum(own[part] + beyond, 0)) if last > first else NO_POINTS
+            if last > first:
+                edges, sizes = _edges(step), np.maximum(own[part] + beyond, 0)
+                x = np.interp(timeline.times[part], step.moments, edges[:-1])
+                return Points.of(np.append(x, edges[-1]), np.append(sizes, sizes[-1]))
     return NO_POINTS

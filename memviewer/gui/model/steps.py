@@ -44,7 +44,7 @@ def read_steps(subject: Subject) -> StepList:
     if not steps:
         return StepList(steps_version(subject), [], None, anatomy)
     # The step that the report takes apart, which may not be the very highest.
-    ranked = sorted(reversed(steps), key=lambda s: (not anatomy or s.number != anatomy.step, -s.peak_bytes))
+    ranked = sorted(steps, key=lambda s: (bool(anatomy and s.number == anatomy.step), s.peak_bytes))[::-1]
     listed = {*ranked[:_MOST_STEPS], *[step for step in steps if step.failure is not None][-1:]}
     return StepList(steps_version(subject), [step for step in steps if step in listed], ranked[0], anatomy)
 

@@ -9,7 +9,7 @@ from memviewer.analysis import overview
 from memviewer.analysis.common.finding import Finding, Kind, Severity, Site
 from memviewer.analysis.common.process_groups import process_name
 from memviewer.analysis.compare import Comparison, compare
-from memviewer.analysis.peak import leading
+from memviewer.analysis.peak import anatomies, leading
 from memviewer.common.units import counted, format_bytes
 from memviewer.gui.model.growth import holders_name, holders_of
 from memviewer.gui.model.state import View
@@ -19,6 +19,7 @@ from memviewer.reports import peak, wording
 from memviewer.reports.comparison import comparison_cards
 from memviewer.reports.content import Entry, Report
 from memviewer.reports.markdown import markdown, markdown_blocks
+from memviewer.store.core.holder_paths import variable_name
 
 _CONTENTS = {
     Kind.RETAINED_GRAPH: "autograd graphs",
@@ -71,6 +72,8 @@ def finding_sentence(subject: Subject, finding: Finding) -> str:
             text = f"Up to {what} piles up, at {rate}."
         elif name:
             text = f"{name} {'keep' if len(holders_of(finding)) > 1 else 'keeps'} {what}, growing by {rate}."
+        elif finding.holder:
+            text = f"{what} piled up, probably for {variable_name(finding.holder)}, growing by {rate}."
         else:
             text = f"{what} piled up with no holder found, growing by {rate}."
     else:
@@ -92,7 +95,7 @@ def verdict_of(view: View) -> Verdict:
     subject, run, finding = view.subject, view.subject.run, view.finding
     if view.panel == "compare" and view.pair is not None:
         comparison = comparison_of(view)
-        return Verdict(*_COMPARISONS[comparison.verdict], comparison.summary)
+        return Verdict(*_COMPARISONS[comparison.verdict], comparison.summary + _peak_change(view, comparison))
     if view.findings is None:
         return Verdict("", "note", "Analysing…")
     dead = overview.died_of_memory(run)
@@ -116,6 +119,17 @@ def verdict_of(view: View) -> Verdict:
     steps = overview.loop_steps(run)
     span = f" in {counted(steps, 'step')}" * bool(steps) + " so far" * subject.live
     return Verdict("OK", "good", f"No leak found{span}.{high}", site)
+
+
+def _peak_change(view: View, comparison: Comparison) -> str:
+    """Where no leak is concerned, that is what the runs are compared for."""
+    assert view.pair is not None
+    if comparison.verdict in ("no-leak", "unknown"):
+        for old, new in peak.pairs(*(leading(anatomies(run)) for run in view.pair)):
+            sizes = format_bytes(old.bytes), format_bytes(new.bytes)
+            change = f"stays at {sizes[0]}" if sizes[0] == sizes[1] else "goes from {} to {}".format(*sizes)
+            return f" The traced peak on {new.device} {change}."
+    return ""
 
 
 def comparison_of(view: View) -> Comparison:

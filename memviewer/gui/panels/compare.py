@@ -61,8 +61,8 @@ class Compare(Panel[tuple[Comparison, list[Row]]]):
     def load(self, view: View) -> tuple[Comparison, list[Row]]:
         if view.pair is None:
             raise MemviewerError(
-                "This view sets two runs side by side. Choose the other with \u201cCompare with…\u201d at the top, "
-                "or run `memviewer compare before.h5 after.h5 --window`."
+                "This view sets two runs side by side. Choose the other with \u201cCompare with…\u201d "
+                "at the top, or run `memviewer compare before.h5 after.h5 --window`."
             )
         comparison = comparison_of(view)
         return comparison, change_rows(comparison, *view.pair)

@@ -54,7 +54,7 @@ class FlameChart(QAbstractScrollArea):
         self._zoom(tuple(path))
         if first:
             trunk = sum(cell.width > 0.95 for cell in self.cells)
-            self.verticalScrollBar().setValue((trunk - 3) * _ROW)
+            self.verticalScrollBar().setValue((trunk - 3) * _ROW + _MARGIN * (trunk > 3))
 
     def search(self, text: str) -> None:
         self._needle = text.strip().lower()

@@ -35,9 +35,7 @@ class Leaks(Panel[Holders]):
     def __init__(self, session: OpenRuns) -> None:
         state = session.state
         self.holders = TableView(state, _HOLDERS, self._pick, sort=1)
-        self.contents = TableView(
-            state, _CONTENTS, lambda row: row.target and state.go(pick=row.target), sort=2
-        )
+        self.contents = TableView(state, _CONTENTS, self._pick_tensor, sort=2)
         parts = (self.holders, 60), (self.contents, 40)
         super().__init__(session, Splitter(Qt.Orientation.Horizontal, "leaks", *parts))
         self._roots: list[HolderNode] = []
@@ -69,6 +67,10 @@ class Leaks(Panel[Holders]):
 
     def _pick(self, row: Row) -> None:
         self.state.go(pick=row.target, holder=row.target.path if isinstance(row.target, HolderPick) else None)
+
+    def _pick_tensor(self, row: Row) -> None:
+        if row.target is not None:
+            self.state.go(pick=row.target)
 
     def _list(self, everything: bool) -> None:
         self._all = everything

@@ -34,7 +34,8 @@ class FitControls(Bar):
         self._draw = draw
         self._recorded_batch: int | None = None
         self._question = Changes(), ""
-        self.batch = QSpinBox(prefix="batch ", minimum=1, maximum=_LARGEST_BATCH, keyboardTracking=False)
+        self.batch = QSpinBox(prefix="batch ", minimum=1, maximum=_LARGEST_BATCH)
+        self.batch.setKeyboardTracking(False)
         self.batch.setAccessibleName("Batch size")
         self.batch.setFixedWidth(104)
         self.accumulate = QCheckBox("accumulate")
@@ -75,9 +76,9 @@ class FitControls(Bar):
 
     def _load(self, view: View) -> Outcome | None:
         changes, memory = self._question
-        return view.step and predict(
-            view.subject, view.step, changes, parse_bytes(memory) if memory else None
-        )
+        if view.step is None:
+            return None
+        return predict(view.subject, view.step, changes, parse_bytes(memory) if memory else None)
 
     def _present(self, outcome: Outcome | None) -> None:
         if outcome is None:

@@ -89,10 +89,22 @@ class LaneTrack(Chart):
                 )
                 painter.drawText(box, Qt.AlignmentFlag.AlignVCenter, text)
             return
+        self._draw_ending(painter, view)
         self.draw_failures(painter, view)
 
+    def _draw_ending(self, painter: QPainter, view: View) -> None:
+        """Or the blank after the last measurement would read as memory that was released."""
+        box = self.area()
+        box.setLeft(max(self.to_pixel(self.lane.curves[0].points.x[-1]) + 2, box.left()))
+        painter.setFont(font(0.85))
+        if self.lane.ending and box.width() > 4 * painter.fontMetrics().height():
+            painter.setPen(paint("muted", view.dark))
+            painter.drawText(box, Qt.AlignmentFlag.AlignCenter | Qt.TextFlag.TextWordWrap, self.lane.ending)
+
     def replot(self, view: View) -> None:
-        shown = [c for c in self.lane.curves if c.label not in self._hidden and c.style != "total"]
+        shown = [c for c in self.lane.curves if c.label not in self._hidden]
+        # A total is the outline of the layers: of all of them, and too jagged to draw over events.
+        shown = [c for c in shown if c.style != "total" or not (self._hidden or self.lane.held)]
         ys = value_range(shown, self.bounds(), self.lane.held)
         self.plot.frame(self.area(), self.bounds(), ys, shown[0].unit if shown else "", view.dark)
         self.plot.draw(shown, self.lane.held, self.ratio)

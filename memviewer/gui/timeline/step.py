@@ -25,12 +25,13 @@ _READING = Lane("step", "", empty="Reading the traced step…")
 
 
 class StepChart(LaneTrack):
-    """Its axis counts the step's allocations and frees, so it has a range and a pointer of its own."""
+    """Its axis is the step's allocations and frees in order, so it has a range and a pointer of its own."""
 
     def __init__(self, session: OpenRuns) -> None:
         self.picture: StepPicture | None = None
         self.bands: list[Band] = []
-        self._range, self._hover = (0.0, 1.0), None
+        self._range = 0.0, 1.0
+        self._hover: float | None = None
         self._estimates: list[Curve] = []
         super().__init__(session.state, _READING)
         self.setAccessibleName("One step")
@@ -58,13 +59,13 @@ class StepChart(LaneTrack):
         """Draw what `fit` estimates over the step."""
         self._estimates = curves
         if self.picture is not None:
-            own = [curve for curve in self.picture.lane.curves if not (curves and curve.style == "limit")]
-            own = own if any(curve.style == "limit" for curve in curves) else self.picture.lane.curves
+            limited = any(curve.style == "limit" for curve in curves)
+            own = [curve for curve in self.picture.lane.curves if not (limited and curve.style == "limit")]
             self.present(replace(self.picture.lane, curves=[*own, *curves]).tidied())
 
     @property
     def _end(self) -> float:
-        return max(len(self.picture.step.moments) - 1, 1) if self.picture else 1
+        return float(self.picture.edges[-1]) if self.picture else 1
 
     def area(self) -> QRectF:
         return super().area().adjusted(0, 0, 0, -_BAND * len(self.picture.bands if self.picture else ()))
@@ -74,14 +75,19 @@ class StepChart(LaneTrack):
 
     def places(self) -> Places:
         view = self.state.view
-        return Places(view.step_cursor if view.step else 0, self._hover, None)
+        return Places(
+            self.picture.place(view.step_cursor) if view.step and self.picture else 0, self._hover, None
+        )
 
     def snap(self, pixel: float) -> float:
-        step = self.picture and self.picture.step
-        for x in (step.peak, step.failure) if step else ():
-            if x is not None and abs(self.to_pixel(x) - pixel) <= _SNAP:
-                return x
-        return round(min(max(self.from_pixel(pixel), self._range[0]), self._range[1]))
+        if (picture := self.picture) is None:
+            return 0
+        for instant in (picture.step.peak, picture.step.failure):
+            if instant is not None and abs(self.to_pixel(picture.place(instant)) - pixel) <= _SNAP:
+                return picture.place(instant)
+        return picture.place(
+            picture.instant(min(max(self.from_pixel(pixel), self._range[0]), self._range[1]))
+        )
 
     def _show(self, low: float, high: float) -> None:
         width = min(max(high - low, _NARROWEST), self._end)
@@ -91,14 +97,8 @@ class StepChart(LaneTrack):
 
     def zoom(self, factor: float, pixel: float | None = None) -> None:
         (low, high), places = self._range, self.places()
-        x = (
-            self.from_pixel(pixel)
-            if pixel is not None
-            else places.cursor
-            if places.hover is None
-            else places.hover
-        )
-        x = min(max(x, low), high)
+        x = places.cursor if places.hover is None else places.hover
+        x = min(max(x if pixel is None else self.from_pixel(pixel), low), high)
         self._show(x - (x - low) * factor, x + (high - x) * factor)
 
     def pan(self, fraction: float) -> None:
@@ -109,14 +109,15 @@ class StepChart(LaneTrack):
         self._show(0, self._end)
 
     def step(self, by: int) -> None:
-        self._move_to(self.places().cursor + by)
+        self._move_to(self.state.view.step_cursor + by)
 
-    def _move_to(self, x: float) -> None:
+    def _move_to(self, instant: int) -> None:
         self.state.touched = True
-        self.state.change(instant=int(min(max(x, 0), self._end)), pick=None)
+        self.state.change(instant=max(instant, 0), pick=None)
 
     def set_cursor(self, pixel: float) -> None:
-        self._move_to(self.snap(pixel))
+        if self.picture is not None:
+            self._move_to(self.picture.instant(self.snap(pixel)))
 
     def dragged(self, start: QPointF, now: QPointF) -> None:
         self.set_cursor(now.x())
@@ -145,8 +146,8 @@ class StepChart(LaneTrack):
         marks = {step.peak: (f"peak {format_bytes(step.peak_bytes)}", "text")}
         if step.failure is not None:
             marks[step.failure] = f"out of memory at {format_bytes(step.totals[step.failure])}", "leak"
-        for row, (x, (text, ink)) in enumerate(marks.items()):
-            if self._range[0] <= x <= self._range[1]:
+        for row, (instant, (text, ink)) in enumerate(marks.items()):
+            if self._range[0] <= (x := self.picture.place(instant)) <= self._range[1]:
                 self.draw_line(painter, x, QPen(paint(ink, view.dark), 1, Qt.PenStyle.DashLine))
                 width, pixel = painter.fontMetrics().horizontalAdvance(text) + 10, self.to_pixel(x)
                 left = pixel + 1 if pixel + width < area.right() else pixel - width

@@ -21,8 +21,9 @@ Exact = dict[str, dict[float, Readings]]
 
 
 _POINTS = 2600
-_MAIN, _SMALL, _LEAST = 240, 58, 96
-"""Heights: that the main chart keeps before others get any, of each of those, and the least of any other."""
+_MAIN, _SMALL, _LEAST = 270, 64, 96
+"""Heights: that the main chart keeps before others get any, of their plots, and the least of any chart."""
+_LEGEND = 24
 _ALL = 99
 _WIDEST = 4
 """What was read serves until it is this many times as wide as the range in view."""
@@ -82,7 +83,7 @@ class Timeline(QWidget):
 
     def _shown(self, view: View) -> tuple[object, ...]:
         room = self.height() - self.ruler.height() - _MAIN
-        self._most = _ALL if view.panel == TIMELINE else 1 + max(room // _SMALL, 0)
+        self._most = _ALL if view.panel == TIMELINE else 1 + max(room // (_SMALL + _LEGEND), 0)
         pane = view.panel if view.panel == "processes" else view_of(view.panel)
         return view.subject, view.others, view.axis, view.holder, view.finding, pane, self._most
 
@@ -134,8 +135,9 @@ class Timeline(QWidget):
                 self._lanes.insertWidget(place, track)
             self._lanes.setStretch(place, lane.weight)
             track.present(lane)
-            fixed = 0 if len(lanes) == 1 else 24 if not lane.curves else _SMALL * (place > 0 and not equals)
-            track.setMinimumHeight(fixed or (_SMALL + 20 * lane.weight if equals else _LEAST))
+            small = track.legend.height + _SMALL
+            fixed = 0 if len(lanes) == 1 else small * (place > 0 and not equals) if lane.curves else _LEGEND
+            track.setMinimumHeight(fixed or (small + 12 * (lane.weight - 1) if equals else _LEAST))
             track.setMaximumHeight(fixed or UNLIMITED)
             track.show()
         self.ruler.setVisible(any(lane.curves for lane in lanes) or self._state.view.subject.live)

@@ -78,7 +78,7 @@ class Plot:
             self._raster(areas, held, ratio)
         for curve in curves:
             above = curve.style == "limit" and curve.points.high[-1] > self._ys[1]
-            if curve.style not in ("layer", "total") and not above:
+            if curve.style != "layer" and not above:
                 self._line(curve, held)
 
     def _item(self, kind: type) -> Any:
@@ -120,7 +120,8 @@ class Plot:
 
     def _polygons(self, areas: Sequence[Curve], held: bool) -> None:
         width = int(self._area.width())
-        for curve in sorted(reversed(areas), key=lambda curve: curve.style == "share"):
+        layers = [curve for curve in areas if curve.style == "layer"]
+        for curve in (*reversed(layers), *(curve for curve in areas if curve.style == "share")):
             self._item(pg.PlotCurveItem).setData(
                 np.linspace(*self._xs, width),
                 curve.points.heights(*self._xs, width, held),
@@ -147,12 +148,13 @@ class Plot:
             pen = pg.mkPen(ink, width=width, style=None if dense else PEN_STYLES.get(curve.style))
             smooth = curve.style != "limit" and not (dense or held)
             self._item(pg.PlotCurveItem).setData(x, y, pen=pen, fillLevel=None, antialias=smooth)
-        if curve.style in ("dots", "samples") or len(points.x) == 1:
+        measured = curve.style == "total" and curve.known is not None
+        if curve.style in ("dots", "samples") or measured or len(points.x) == 1:
             dots = curve.points.take((curve.points.x >= self._xs[0]) & (curve.points.x <= self._xs[1]))
             dots, hollow = dots.merged(*self._xs, _MOST_DOTS), curve.style == "dots"
             brush = paint("base", self._dark) if hollow else ink
             self._item(pg.ScatterPlotItem).setData(
-                dots.x, dots.high, pen=ink, brush=brush, size=5 if hollow else 3, antialias=True
+                dots.x, dots.high, pen=ink, brush=brush, size=5 if hollow else 4, antialias=True
             )
 
 
