@@ -127,7 +127,9 @@ class Workspace(QWidget):
         self.panes.setVisible(not alone and self.panes.count() > 1)
         self.lanes.setChecked(alone)
         self._lower.setMaximumHeight(self._row.sizeHint().height() if alone else UNLIMITED)
-        if not alone and self._sizes:
+        if alone:
+            self._stack.setSizes([sum(self._stack.shares), 1])
+        elif self._sizes:
             self._stack.setSizes(self._sizes)
             self._sizes = []
 

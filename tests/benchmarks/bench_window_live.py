@@ -54,9 +54,9 @@ def follow(path):
 
     def look():
         space = window.workspace
-        if space is None or "duration" not in space.timeline.tracks:
+        if space is None or "duration" not in space.charts.timeline.tracks:
             return
-        view, curves = space.session.state.view, space.timeline.tracks["duration"].lane.curves
+        view, curves = space.session.state.view, space.charts.timeline.tracks["duration"].lane.curves
         if not view.subject.live:
             app.exit()
         elif curves and view.axis == "step" and view.subject.process.steps < STEPS:

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.emulated
 def test_a_recording_has_a_ledger_that_adds_up_a_capacity_and_a_mark(start, leak):
     user = start(leak.path, view="ledger")
     assert user.view.subject.device == "cuda:0"
-    ruler, (mark,) = user.space.timeline.ruler, [m for m in user.view.subject.marks if m.kind == "oom"]
+    ruler, (mark,) = user.space.charts.timeline.ruler, [m for m in user.view.subject.marks if m.kind == "oom"]
     user.click(
         ruler, QPoint(round(ruler.to_pixel(user.view.subject.place_of(mark, "step"))) - 1, ruler.height() - 4)
     )

@@ -12,6 +12,7 @@ from tests.gui import programs
 from tests.gui.scenes import write_steps
 from tests.gui.user import User
 from tests.support.cli import record
+from tests.support.forked import record_all
 
 
 @pytest.fixture(scope="session")
@@ -66,6 +67,20 @@ def leaky(tmp_path_factory):
 @pytest.fixture(scope="session")
 def repaired(tmp_path_factory):
     return record(tmp_path_factory.mktemp("repaired"), programs.TRAINING, "repair")
+
+
+@pytest.fixture(scope="session")
+def recordings(tmp_path_factory):
+    """Of the leaks that need no workers, and of two healthy transformers that differ in their heads."""
+    scripts = {kind: text for kind, (text, _) in programs.LEAKS.items() if kind not in programs.IN_WORKERS}
+    scripts |= {name: programs.TRANSFORMER.format(words=words) for name, words in programs.WORDS.items()}
+    return record_all(tmp_path_factory.mktemp("recordings"), scripts)
+
+
+@pytest.fixture(scope="session")
+def in_workers(tmp_path_factory):
+    scripts = {kind: programs.LEAKS[kind][0] for kind in programs.IN_WORKERS}
+    return record_all(tmp_path_factory.mktemp("workers"), scripts)
 
 
 @pytest.fixture(scope="session")

@@ -39,6 +39,7 @@ UNTIL_TOLD = """
         os.kill(os.getpid(), signal.SIGKILL)
 """
 
+WORDS = {"large": 4000, "small": 1000}
 TRANSFORMER = """
     import torch
     from torch import nn
@@ -121,3 +122,6 @@ LEAKS = {
     "native": (_loop("ctypes.CDLL(None).calloc(1, 100_000)"), 100_000),
 }
 """By the kind of its finding: a program of 180 steps, and the bytes that it gains per step or batch."""
+
+
+IN_WORKERS = ("python-heap", "copy-on-write")

@@ -4,8 +4,9 @@ import pytest
 from PySide6.QtCore import QPointF, Qt
 from PySide6.QtWidgets import QToolTip
 
-from memviewer.gui.launch import VIEWS
+from memviewer.common.palette import colour
 from memviewer.gui.model.picks import BlockPick
+from memviewer.gui.model.views import PANES
 from memviewer.store.allocator import FREE
 from tests.support.gpu import MIB
 from tests.support.gpu.snapshots import device, dump
@@ -36,7 +37,7 @@ def snapshot(tmp_path):
 
 
 def test_a_snapshot_opens_on_the_post_mortem_at_the_failure(start, snapshot):
-    user = start(snapshot)
+    user = start(snapshot, size=(1600, 1000))
     (mark,) = user.view.subject.marks
     assert (user.view.axis, user.view.panel, user.view.cursor) == ("event", "fragmentation", mark.event)
     assert mark.event < user.view.extent[1]
@@ -46,7 +47,7 @@ def test_a_snapshot_opens_on_the_post_mortem_at_the_failure(start, snapshot):
     )
     assert "36.0 MiB of 300 MiB in use, in 3 segments" in user.panel.caption.text()
     assert [(one.count, one.bytes) for one in user.panel.histogram.bins] == [(3, 264 * MIB)]
-    assert user.row(user.panel.pins, "pin").values[1] == 264 * MIB
+    assert user.row(user.panel.pins, "pin").values[1:] == (3, 264 * MIB)
     assert user.lane("fragmentation").lane.curves[0].points.high.max() == 264 * MIB
 
 
@@ -62,6 +63,67 @@ def test_a_block_shows_details_on_hover_and_its_stack_on_a_click(start, snapshot
     assert "Free block, 88.0 MiB" in user.details
     user.hover(blocks.viewport(), blocks.boxes_of(0)[0].center())
     assert "Free: 88.0 MiB (92,274,688 bytes)" in QToolTip.text()
+
+
+def test_a_pinning_line_is_the_users_own_and_choosing_it_marks_all_its_blocks(start, snapshot):
+    user = start(snapshot)
+    blocks, pins = user.panel.view, user.panel.pins
+    assert user.verdict.startswith("OOM") and "fragment" in user.verdict
+    assert [row.values[0].strip() for row in pins.rows.rows] == ["model.py:1 pin"]
+    ledger = {label: size for label, _, size in user.panel.ledger.parts}
+    assert (ledger["Requested"], ledger["Stranded"]) == (36 * MIB, 264 * MIB)
+    user.click_row(pins, pins.rows.rows[0])
+    assert blocks.picture.layout.blocks["size"][list(blocks.picture.marked)].tolist() == [12 * MIB] * 3
+    picture = blocks.viewport().grab().toImage()
+    for block in blocks.picture.marked:
+        corner = blocks.boxes_of(block)[0].topLeft().toPoint()
+        assert picture.pixelColor(corner).name() == colour("text", dark=False)
+    assert "3 blocks pinning 264 MiB" in user.details and "model.py:1 pin" in user.details
+    user.press("Esc")
+    assert not blocks.picture.marked
+
+
+def test_a_pin_made_with_no_python_is_named_by_its_node_and_not_by_the_unwinder(start, snapshot):
+    data = pickle.loads(snapshot.read_bytes())
+    native = ("torch::unwind::unwind()", "c10::cuda::malloc()", "torch::autograd::MmBackward0::apply()")
+    for entry in (*data["device_traces"][0], *(b for one in data["segments"] for b in one["blocks"])):
+        if any(frame["name"] == "pin" for frame in entry.get("frames", ())):
+            entry["frames"] = [{"filename": "??", "line": 0, "name": name} for name in native]
+    snapshot.write_bytes(pickle.dumps(data))
+    (row,) = start(snapshot).panel.pins.rows.rows
+    assert "MmBackward0" in row.values[0] and "unwind" not in row.values[0]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_snapshot_with_no_fragmentation_opens_on_peak_at_its_peak_or_failure(start, tmp_path, fails):
+    gpu = device(capacity=310 * MIB)
+    held = [allocate(gpu, name, size * MIB) for name, size in (("weights", 100), ("logits", 200))]
+    if fails:
+        with pytest.raises(RuntimeError):
+            allocate(gpu, "greedy", 50 * MIB)
+    for address in held:
+        gpu.free(address)
+    (path := tmp_path / "snapshot.pickle").write_bytes(pickle.dumps(dump(gpu)))
+    user = start(path)
+    assert user.view.panel == "peak" and user.verdict.startswith("OOM" if fails else "PEAK")
+    assert user.readings("device")["Allocated"] == "300 MiB"
+    assert user.panel.chart.cells[0].path[0].bytes == 300 * MIB
+    assert not user.details.startswith("Event")
+
+
+def test_a_line_keeps_its_colour_at_every_zoom(start, tmp_path):
+    gpu = device()
+    for name, size in (("large", 50), ("small", 2)):
+        for address in [allocate(gpu, name, size * MIB) for _ in range(10)]:
+            gpu.free(address)
+    allocate(gpu, "small", 2 * MIB)
+    (path := tmp_path / "snapshot.pickle").write_bytes(pickle.dumps(dump(gpu)))
+    user = start(path, view="lifetimes")
+    canvas = user.panel.canvas
+    whole = dict(canvas.drawn.legend)
+    user.wheel(canvas, QPointF(canvas.area().right() - 2, canvas.area().center().y()), 8)
+    zoomed = dict(canvas.drawn.legend)
+    assert len(set(whole.values())) == 2 and zoomed == {"model.py:1 small": whole["model.py:1 small"]}
 
 
 def test_the_map_follows_the_cursor_zooms_and_finds_a_frame(start, snapshot):
@@ -114,7 +176,7 @@ def test_cpu_tensors_have_a_map_with_honest_gaps_and_lifetimes(start, leaky):
     gap = int((rows["size"] * (rows["state"] == FREE)).argmax())
     user.click(blocks.viewport(), blocks.boxes_of(gap)[0].center())
     assert user.details.startswith("Free or not a tensor")
-    user.press("6")
+    user.show("lifetimes")
     assert any(
         f"train.py:{leaky.line('outputs.append')} " in label for label, _ in user.panel.canvas.drawn.legend
     )
@@ -124,8 +186,8 @@ def test_cpu_tensors_have_a_map_with_honest_gaps_and_lifetimes(start, leaky):
 
 def test_a_view_without_data_says_why_and_how_to_get_it(start, snapshot, long_run):
     user = start(snapshot)
-    for key in "239":
-        user.press(key)
+    for pane in PANES["growth"]:
+        user.show(pane)
         assert user.panel.message.isVisible() and "memviewer run" in user.panel.message.text()
     user.open(long_run, view="lifetimes")
     assert "--trace-steps" in user.panel.message.text()
@@ -140,6 +202,7 @@ def test_every_view_of_odd_real_snapshots_opens(start, shared):
         "v25_expandable_max_split_2gpu",
     ):
         user.open(shared / "snapshots" / f"{name}.pickle")
-        user.press(*map(str, range(1, len(VIEWS) + 1)), "P", "5")
+        user.press(*"1112223334TP")
+        user.show("fragmentation")
         assert user.panel.view.picture.layout.reserved_bytes > 0
         assert user.space.banner.isVisible() or "inconsistent" not in name

@@ -1,18 +1,14 @@
-import os
-import shutil
 import threading
 
 import pytest
 from PySide6.QtCore import QMimeData, QPoint, QPointF, Qt, QUrl
-from PySide6.QtGui import QDragEnterEvent, QDropEvent, QImage
-from PySide6.QtWidgets import QApplication, QFileDialog, QSplitter
+from PySide6.QtGui import QDragEnterEvent, QDropEvent
+from PySide6.QtWidgets import QApplication
 
 from memviewer.common.palette import colour
 from memviewer.gui.core import theme
 from memviewer.gui.core.jobs import Jobs
-from memviewer.gui.launch import VIEWS
 from memviewer.gui.model.opening import Request
-from memviewer.gui.workspace import PANELS
 from tests.gui.user import LEFT, PLAIN
 from tests.support.cli import wait_until
 
@@ -92,7 +88,7 @@ def test_the_theme_follows_the_system_until_one_is_chosen(start, long_run, monke
     user = start(long_run)
 
     def background():
-        return user.lane("host").grab().toImage().pixelColor(2, 30).name()
+        return user.space.charts.timeline.main.grab().toImage().pixelColor(2, 30).name()
 
     assert background() == colour("base", dark=False)
     # The offscreen platform has no colour scheme that could be changed.
@@ -102,50 +98,3 @@ def test_the_theme_follows_the_system_until_one_is_chosen(start, long_run, monke
     assert background() == colour("base", dark=True)
     user.window.use_theme("light")
     assert background() == colour("base", dark=False) and start().window.preferences.theme == "light"
-
-
-def test_the_layout_is_remembered(start, long_run):
-    user = start(long_run)
-    side = user.space.findChild(QSplitter, "side")
-    user.drag(side.handle(1), QPoint(2, 200), QPoint(122, 200))
-    sizes = side.sizes()
-    assert sizes[0] > 420
-    user.window.close()
-    assert start(long_run).space.findChild(QSplitter, "side").sizes() == sizes
-
-
-def test_every_view_fits_a_small_screen_and_has_its_key(start, leaky):
-    user = start(leaky.path, size=(1280, 720))
-    assert tuple(PANELS)[:-1] == VIEWS
-    for number, name in enumerate(VIEWS, 1):
-        user.press(str(number))
-        assert user.view.panel == name and user.window.size().toTuple() == (1280, 720)
-        assert user.window.minimumSizeHint().width() <= 1280 and user.window.minimumSizeHint().height() <= 680
-
-
-def test_tab_reaches_the_findings_the_views_and_the_table(start, leaky):
-    user = start(leaky.path)
-    reached = set()
-    for _ in range(40):
-        user.press("Tab")
-        reached.add(QApplication.focusWidget())
-    assert {user.space.findings.list, user.space.tabs, user.panel.holders, user.space.details.text} <= reached
-
-
-def test_the_window_is_exported_as_png(start, long_run, tmp_path):
-    user = start(long_run)
-    user.press("Ctrl+E")
-    user.wait(lambda: isinstance(QApplication.activeWindow(), QFileDialog))
-    user.type(str(tmp_path / "picture"))
-    user.press("Return")
-    user.wait(lambda: "Saved" in user.window.notice.text())
-    assert QImage(str(tmp_path / "picture.png")).width() == 1280
-
-
-@pytest.mark.full
-@pytest.mark.slow
-def test_the_demo_button_trains_and_opens_a_leak(start):
-    user = start()
-    user.click(user.window.welcome.demo)
-    assert "saved_actions" in user.details
-    shutil.rmtree(os.path.dirname(user.view.subject.run.paths[0]))

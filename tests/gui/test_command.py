@@ -96,7 +96,7 @@ def test_the_installed_program_answers_real_input_on_a_real_display(leaky, tmp_p
                     "click",
                     1,
                     "key",
-                    "5",
+                    "3",
                     "w",
                     "p",
                 )

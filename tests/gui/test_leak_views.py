@@ -1,12 +1,16 @@
 import os
-import shutil
+import re
 
+import numpy as np
+import pytest
 from PySide6.QtCore import QPoint
 from PySide6.QtGui import QGuiApplication
 from PySide6.QtWidgets import QGraphicsSimpleTextItem
 
+from memviewer.common.palette import argb
+from memviewer.common.units import format_bytes
 from memviewer.gui.model.picks import BlockPick, HolderPick, TensorPick
-from tests.gui.programs import SHOWN
+from tests.gui.programs import IN_WORKERS, LEAKS, SHOWN
 from tests.support.synthetic import BEGAN, Synthetic
 
 KEPT = 128 * 256 * 4
@@ -21,18 +25,79 @@ def test_the_window_opens_on_the_leak_with_its_holder_line_and_fix(start, leaky)
     assert "outputs.append(model(torch.randn(128, 64)))" in user.details
     tree = user.panel.holders
     assert tree.rows.rows[0].tip == "global outputs"
-    assert tree.rows.row_at(tree.currentIndex()).tip.startswith("global outputs")
-    retained = user.lane("holder").lane.curves[0].points.high
-    assert retained.max() >= 50 * 2 * KEPT
+    assert user.verdict.startswith("LEAK outputs keeps") and "autograd graphs" in user.verdict
+    assert user.space.verdict.site.text() == f"train.py:{leaky.line('outputs.append')}"
+    assert user.lane("growth").lane.curves[0].points.high.max() >= 50 * 2 * KEPT
+
+
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[pytest.mark.full] * (kind in IN_WORKERS)) for kind in LEAKS]
+)
+def test_the_verdict_the_chart_and_the_rows_give_one_figure(start, request, kind):
+    user = start(request.getfixturevalue("in_workers" if kind in IN_WORKERS else "recordings")[kind])
+    assert (user.view.finding.kind, user.view.panel) == (kind, "leaks")
+    figure = re.search(r"[\d.]+ [KM]iB", user.verdict)[0]
+    assert user.readings("growth")["In all"] == figure
+    track = user.lane("growth")
+    layers = [curve.label for curve in track.lane.curves if curve.style == "layer"]
+    assert format_bytes(sum(track.lane.read(user.view.cursor)[label][0] for label in layers)) == figure
+    size = sum(row.values[1] for row in user.panel.holders.rows.rows)
+    assert format_bytes(size) == figure
+    if contents := user.panel.contents.rows.rows:
+        assert sum(row.values[2] for row in contents) == size
+    if kind != "reference-cycle":  # whose size depends on when the collector last ran
+        assert size == pytest.approx(LEAKS[kind][1] * user.view.cursor, rel=0.3)
+
+
+@pytest.mark.full
+def test_a_worker_goes_by_its_number_and_counts_its_own_batches(start, in_workers):
+    user = start(in_workers["python-heap"])
+    header = user.space.header
+    names = [header.process.itemText(n) for n in range(header.process.count())]
+    assert sorted(names) == ["DataLoader worker 0", "DataLoader worker 1", "DataLoader worker 2", "main"]
+    assert f"In {header.process.currentText()} " in user.verdict
+    assert "per batch" in user.verdict and "per step" not in user.details
+    assert header.status.text() == "Finished after 180 steps; this worker loaded 60 of the batches"
+    assert header.axis.currentText() == "by batch"
+
+
+def test_choosing_a_holder_shades_its_share_of_the_chart(start, leaky):
+    user = start(leaky.path)
+    user.choose(user.panel.scope, "all holders")
+    user.click_row(user.panel.holders, user.row(user.panel.holders, "global model"))
+    track, weights = user.space.charts.timeline.main, 4 * (64 * 256 + 256 + 256 * 256 + 256)
+    assert user.readings(track.lane.key)["model"] == format_bytes(2 * weights)  # with their gradients
+    shaded = user.pixels(track)
+    user.click(track, track.legend.boxes[-1].center())
+    plain = user.pixels(track)
+    stacked = ~np.isin(plain, [argb(name, False) for name in ("base", "grid")])
+    right = slice(-60, -20)
+    share = (shaded != plain)[:, right].any(axis=1).sum() / stacked[:, right].all(axis=1).sum()
+    assert share == pytest.approx(2 * weights / (4 * weights + 58 * 2.25 * KEPT), abs=0.02)
+
+
+def test_a_sample_that_lists_only_some_tensors_says_so(start, tmp_path):
+    with Synthetic(tmp_path / "run.h5") as made:
+        made.add_process(0)
+        made.add_steps(1, 3)
+        key = {"process": 0, "sample": 0}
+        made.batch.add("samples", [key | {"step": 2, "time": BEGAN + 0.03, "trigger": "step", "complete": 0}])
+        holder = key | {"holder": 0, "path": "global kept", "name": "global kept", "tensors": 148}
+        made.batch.add("holders", [holder | {"retained_bytes": 148 * 512, "tensor_bytes": 148 * 512}])
+        tensor = key | {"holder": 0, "device": "cpu", "dtype": "uint8", "shape": "512", "bytes": 512}
+        made.batch.add("storages", [tensor | {"address": 4096 * n} for n in range(1, 22)])
+    user = start(tmp_path / "run.h5", view="leaks")
+    assert "holders may be missing" in user.panel.caption.text()
+    assert user.row(user.panel.contents, "uint8[512]").values[1] == 21
+    assert user.row(user.panel.contents, "partial").values[1:] == (127, 127 * 512)
 
 
 def test_a_click_on_the_finding_brings_its_evidence_back(start, leaky):
     user = start(leaky.path)
     opened = user.view
-    user.press("4", "W", ",", ",", "Esc")
+    user.press("3", "W", ",", ",", "Esc")
     assert user.view.pick is None and user.view.cursor != opened.cursor
-    findings = user.space.findings.list
-    user.click(findings.viewport(), findings.visualItemRect(findings.item(0)).center())
+    user.click(user.space.verdict.sentence)
     assert (user.view.panel, user.view.cursor, user.view.range) == ("leaks", opened.cursor, opened.range)
 
 
@@ -51,7 +116,7 @@ def test_from_holder_to_tensor_to_block_to_holder_and_back(start, leaky):
     user = start(leaky.path)
     user.choose(user.panel.now, "at 50")
     user.click_row(user.panel.holders, user.row(user.panel.holders, "global outputs"))
-    user.click_row(user.panel.tensors, user.row(user.panel.tensors, "float32[128, 256]"))
+    user.click_row(user.panel.contents, user.row(user.panel.contents, "float32[128, 256]"))
     tensor = user.view.pick
     assert isinstance(tensor, TensorPick) and "131,072 bytes" in user.details
     user.follow_link("0x")
@@ -69,6 +134,7 @@ def test_from_holder_to_tensor_to_block_to_holder_and_back(start, leaky):
 
 def test_tables_sort_filter_and_copy(start, leaky):
     user = start(leaky.path)
+    user.choose(user.panel.scope, "all holders")
     tree = user.panel.holders
     user.click(tree.header().viewport(), QPoint(40, 8))
     names = [row.values[0] for row in tree.rows.rows]
@@ -84,6 +150,7 @@ def test_tables_sort_filter_and_copy(start, leaky):
 
 def test_a_name_with_markup_and_escapes_is_shown_as_it_is(start, leaky):
     user = start(leaky.path)
+    user.choose(user.panel.scope, "all holders")
     tree = user.panel.holders
     user.click_row(tree, user.row(tree, "global odd["))
     assert SHOWN in user.details and "\x1b" not in user.details
@@ -95,45 +162,16 @@ def test_a_name_with_markup_and_escapes_is_shown_as_it_is(start, leaky):
 def test_the_retained_graph_is_folded_by_type_with_its_saved_bytes(start, leaky):
     user = start(leaky.path)
     user.choose(user.panel.now, "at 10")
-    user.press("3")
+    user.show("graphs")
     drawing = user.panel.drawing
     texts = [item.text() for item in drawing.scene().items() if isinstance(item, QGraphicsSimpleTextItem)]
-    assert texts.count("Addmm") == texts.count("Tanh") == 1
+    assert texts.count("Tanh") == 1
+    places = drawing.boxes.places
+    assert drawing.boxes.arrows and all(places[a][0] < places[b][0] for a, b in drawing.boxes.arrows)
     assert any(text.startswith("\u00d720 ") and "iB" in text for text in texts), texts
     scale = drawing.transform().m11()
     user.wheel(drawing.viewport(), None, 2)
     assert drawing.transform().m11() > scale
-
-
-def test_the_flame_graph_groups_by_stack_holder_and_module(start, leaky):
-    user = start(leaky.path)
-    user.choose(user.panel.now, "at 50")
-    user.press("4")
-    chart = user.panel.chart
-
-    def cell(text):
-        return next(cell for cell in chart.cells if text in cell.path[-1].label)
-
-    line = cell(f"train.py:{leaky.line('outputs.append')} ")
-    assert line.path[-1].bytes >= 50 * 2 * KEPT
-    user.click(chart.viewport(), chart.box(line).center())
-    assert "outputs.append" in user.details
-    user.click(chart.viewport(), chart.box(line).center(), twice=True)
-    assert cell(line.path[-1].label).width == 1
-    user.press("Down")
-    assert user.view.pick.title != line.path[-1].label
-    user.choose(user.panel.grouping, "holder")
-    user.click(chart.viewport(), chart.box(cell("global outputs")).center())
-    assert user.view.pick == HolderPick("global outputs")
-    user.choose(user.panel.grouping, "module")
-    assert 256 * 257 * 4 in [one.path[-1].bytes for one in chart.cells if one.path[-1].label == "parameter"]
-
-
-def test_a_dragged_range_filters_the_flame_graph(start, leaky):
-    user = start(leaky.path, view="flame")
-    whole, track = user.panel.chart.cells[0].path[0].bytes, user.lane("device")
-    user.drag(track, user.spot(track, 10), user.spot(track, 21))
-    assert 5 * 2 * KEPT < user.panel.chart.cells[0].path[0].bytes < whole / 3
 
 
 def test_open_in_editor_passes_the_file_and_line(start, leaky, tmp_path, monkeypatch):
@@ -145,19 +183,6 @@ def test_open_in_editor_passes_the_file_and_line(start, leaky, tmp_path, monkeyp
     user.follow_link("open in editor")
     user.wait(heard.exists)
     assert heard.read_text().strip() == f"--goto {leaky.script}:{leaky.line('outputs.append')}"
-
-
-def test_compare_says_that_the_leak_is_gone_and_shows_it_on_a_click(start, leaky, repaired, tmp_path):
-    before, after = (
-        shutil.copy(leaky.path, tmp_path / "before.h5"),
-        shutil.copy(repaired.path, tmp_path / "after.h5"),
-    )
-    user = start(before, after, compare=True)
-    assert user.view.panel == "compare" and "1 leak gone" in user.panel.caption.text()
-    assert "before.h5" in user.readings("holder") and "before.h5" in user.readings("device")
-    assert user.row(user.panel.changes, "activation").values[3] < -20 * KEPT
-    user.click_row(user.panel.findings, user.row(user.panel.findings, "gone"))
-    assert user.view.subject.run.name == "before.h5" and "global outputs" in user.details
 
 
 def test_the_process_view_groups_workers_and_names_the_outlier(start, tmp_path):

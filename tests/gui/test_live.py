@@ -41,6 +41,7 @@ def test_a_live_run_is_followed_paused_resumed_and_outlived(start, tmp_path):
             lambda: header.status.text() == f"Finished after {loop.steps:,} steps" and not user.view.following
         )
     assert not header.follow.isVisible()
+    user.press("T")
     user.go_to("100")
     assert user.readings("host")["RSS"] == "700 B"
 
@@ -72,8 +73,8 @@ def test_a_run_with_nothing_in_it_opens_and_says_so(start, tmp_path):
     with Synthetic(tmp_path / "run.h5"):
         pass
     user = start(tmp_path / "run.h5")
-    user.press(*"123456789WPX,.")
-    assert user.space.findings.verdict.text().startswith("No verdict on leaks")
+    user.press(*"1112223334TWPX,.")
+    assert user.verdict.startswith("UNKNOWN No verdict on leaks")
 
 
 @pytest.mark.full
@@ -85,12 +86,12 @@ def test_a_remote_run_is_followed_through_a_dropped_connection(start, tmp_path, 
         with Loop(tmp_path / "run.h5", pause=0.005) as loop:
             loop.advance()
             command = shlex.join(["env", f"PYTHONPATH={ROOT}", *MEMVIEWER])
-            user = start(f"box:{loop.output}", remote_command=command)
+            user = start(f"box:{loop.output}", remote_command=command, view="timeline")
             with server.down():
                 user.wait(user.space.banner.isVisible)
             goal = loop.advance().steps
             user.wait(lambda: user.view.cursor >= goal and not user.space.banner.isVisible())
-            user.wait(lambda: "host" in user.space.timeline.tracks and user.lane("host").isVisible())
+            user.wait(lambda: "host" in user.space.charts.timeline.tracks and user.lane("host").isVisible())
             user.window.close()
     finally:
         server.stop()

@@ -9,10 +9,11 @@ from memviewer.common.units import format_bytes
 from memviewer.store import open_run
 from tests.gui.programs import MARKUP, SPIKE
 from tests.gui.scenes import write_steps
+from tests.support.synthetic import BEGAN, Synthetic
 
 
 def test_a_click_sets_the_cursor_of_every_lane(start, leaky):
-    user = start(leaky.path, size=(1280, 1000))
+    user = start(leaky.path, size=(1280, 1000), view="timeline")
     user.click(user.lane("host"), user.spot(user.lane("host"), 10))
     assert user.view.cursor == pytest.approx(10, abs=0.5)
     user.go_to("37")
@@ -21,7 +22,7 @@ def test_a_click_sets_the_cursor_of_every_lane(start, leaky):
 
 
 def test_hovering_reads_all_lanes_and_leaves_the_cursor(start, long_run):
-    user = start(long_run)
+    user = start(long_run, view="timeline")
     cursor, before = user.view.cursor, user.readings("host")
     user.hover(user.lane("device"), user.spot(user.lane("device"), 50_000))
     assert user.view.hover == pytest.approx(50_000, abs=1500)
@@ -30,7 +31,7 @@ def test_hovering_reads_all_lanes_and_leaves_the_cursor(start, long_run):
 
 
 def test_the_cursor_reads_its_own_step_however_far_out_the_zoom(start, long_run):
-    user = start(long_run)
+    user = start(long_run, view="timeline")
     with open_run(long_run) as run:
         for step in (SPIKE, SPIKE + 1):
             user.go_to(f"{step:,}")
@@ -60,7 +61,7 @@ def test_a_spike_of_one_step_is_drawn_at_every_zoom(start, long_run):
 
 
 def test_perfettos_keys_move_the_range(start, long_run):
-    user = start(long_run)
+    user = start(long_run, view="timeline")
     user.go_to("100k")
     user.press("W", "W")
     low, high = user.view.range
@@ -74,7 +75,7 @@ def test_perfettos_keys_move_the_range(start, long_run):
 
 
 def test_comma_and_full_stop_visit_neighbouring_samples(start, long_run):
-    user = start(long_run)
+    user = start(long_run, view="timeline")
     last = user.view.deep_sample
     user.press(",", ",", ".")
     assert user.view.deep_sample == last - 1
@@ -82,7 +83,7 @@ def test_comma_and_full_stop_visit_neighbouring_samples(start, long_run):
 
 
 def test_a_dragged_range_shows_its_change_until_escape(start, long_run):
-    user = start(long_run)
+    user = start(long_run, view="timeline")
     track = user.lane("host")
     user.drag(track, user.spot(track, 20_000), user.spot(track, 100_000))
     low, high = user.view.span
@@ -96,15 +97,15 @@ def test_a_dragged_range_shows_its_change_until_escape(start, long_run):
 
 
 def test_a_range_can_be_chosen_by_keyboard(start, long_run):
-    user = start(long_run)
+    user = start(long_run, view="timeline")
     user.go_to("500")
     user.press("M", "]", "]", "]")
     assert user.view.span == (500, 503)
 
 
 def test_the_overview_draws_and_moves_the_range_and_a_shifted_drag_pans(start, long_run):
-    user = start(long_run)
-    strip, track = user.space.timeline.overview, user.lane("host")
+    user = start(long_run, view="timeline")
+    strip, track = user.space.charts.overview, user.lane("host")
     user.drag(strip, user.spot(strip, 40_000), user.spot(strip, 80_000))
     assert user.view.range == pytest.approx((40_000, 80_000), abs=400)
     user.drag(strip, user.spot(strip, 60_000), user.spot(strip, 160_000))
@@ -116,7 +117,7 @@ def test_the_overview_draws_and_moves_the_range_and_a_shifted_drag_pans(start, l
 
 
 def test_the_time_axis_keeps_the_place(start, long_run):
-    user = start(long_run)
+    user = start(long_run, view="timeline")
     user.go_to("150000")
     user.press("X")
     assert user.view.axis == "time" and user.view.cursor == pytest.approx(1500, abs=0.1)
@@ -126,7 +127,7 @@ def test_the_time_axis_keeps_the_place(start, long_run):
 
 
 def test_a_place_that_is_no_number_is_refused_in_words(start, long_run):
-    user = start(long_run)
+    user = start(long_run, view="timeline")
     cursor = user.view.cursor
     user.go_to("soon")
     assert user.view.cursor == cursor and "'soon' is not a number" in user.window.notice.text()
@@ -134,7 +135,7 @@ def test_a_place_that_is_no_number_is_refused_in_words(start, long_run):
 
 def test_the_ruler_names_phases_and_a_mark_leads_to_its_sample(start, leaky):
     user = start(leaky.path)
-    ruler = user.space.timeline.ruler
+    ruler = user.space.charts.timeline.ruler
     assert "warm" in user.tip(ruler, QPoint(round(ruler.to_pixel(15.5)), 30))
     assert "&lt;img src=x&gt;\\x1b[31m" in user.tip(ruler, QPoint(round(ruler.to_pixel(45.5)), 30))
     assert MARKUP not in user.tip(ruler, QPoint(round(ruler.to_pixel(45.5)), 30))
@@ -143,24 +144,21 @@ def test_the_ruler_names_phases_and_a_mark_leads_to_its_sample(start, leaky):
 
 
 def test_the_categories_at_a_sample_are_the_models(start, leaky):
-    user = start(leaky.path, view="leaks")
-    user.choose(user.panel.now, "at 50")
+    user = start(leaky.path, size=(1280, 1000))
+    user.choose(user.panel.now, "step 3")
     weights = 4 * (64 * 256 + 256 + 256 * 256 + 256)
     readings = user.readings("device")
     assert (readings["Parameters"], readings["Gradients"]) == (format_bytes(weights),) * 2
 
 
 def test_a_legend_explains_its_terms_and_hides_a_curve(start, long_run):
-    user = start(long_run)
+    user = start(long_run, view="timeline")
     track = user.lane("device")
     box = track.legend.boxes[[entry.label for entry in track.legend.entries].index("Cached")]
     assert "nvidia-smi counts it as used" in user.tip(track, box.center())
 
     def cached_pixels():
-        picture = track.grab(track.area().toRect()).toImage()
-        return np.count_nonzero(
-            np.frombuffer(picture.constBits(), np.uint32) == QColor(colour("cached", False)).rgb()
-        )
+        return np.count_nonzero(user.pixels(track) == QColor(colour("cached", False)).rgb())
 
     assert cached_pixels() > 100
     user.click(track, box.center())
@@ -168,7 +166,7 @@ def test_a_legend_explains_its_terms_and_hides_a_curve(start, long_run):
 
 
 def test_several_runs_are_overlaid_and_can_change_places(start, long_run, tmp_path):
-    user = start(write_steps(tmp_path / "short.h5", 500), long_run)
+    user = start(write_steps(tmp_path / "short.h5", 500), long_run, view="timeline")
     assert user.view.extent[1] == 200_000
     for key in ("device", "host", "autograd", "duration"):
         assert "long.h5" in user.readings(key)
@@ -177,9 +175,30 @@ def test_several_runs_are_overlaid_and_can_change_places(start, long_run, tmp_pa
 
 
 def test_the_question_mark_lists_the_keys(start, long_run):
-    user = start(long_run)
+    user = start(long_run, view="timeline")
     user.press("?")
     dialog = user.window.findChild(QDialog)
     assert {"W", "Zoom in", "Esc"} <= {label.text() for label in dialog.findChildren(QLabel)}
     user.wait(lambda: QApplication.activeWindow() is dialog)
     dialog.close()
+
+
+def test_readings_from_inside_a_step_do_not_change_the_curve(start, tmp_path):
+    """A timer and a sample before backward both see step 6 at three times the size between steps."""
+    size = 1 << 20
+    with Synthetic(tmp_path / "run.h5") as made:
+        made.add_process(0)
+        moments = sorted([*((n, n, "step") for n in range(1, 11)), (5, 5.5, "backward")])
+        for sample, (step, seconds, trigger) in enumerate(moments):
+            when, more = {"process": 0, "step": step, "time": BEGAN + seconds}, 2 * size * (trigger != "step")
+            ended = {"duration": 1} if trigger == "step" else {}
+            sizes = {"tensor_bytes": size + more, "tensor_peak_bytes": (2 if step == 6 else 3) * size}
+            made.batch.add("steps", [when | ended | sizes])
+            made.batch.add("samples", [when | {"sample": sample, "trigger": trigger, "complete": 1}])
+            usage = {"sample": sample, "device": "cpu", "parameter": size, "activation": more}
+            made.batch.add("usage", [when | usage])
+    curves = start(tmp_path / "run.h5", view="timeline").lane("device").lane.curves
+    assert {curve.label: set(curve.points.high) for curve in curves} == {
+        "Parameters": {size},
+        "Peak": {3 * size},
+    }

@@ -4,12 +4,12 @@ import random
 
 import pytest
 from PySide6.QtCore import QPoint
-from PySide6.QtWidgets import QApplication
+from PySide6.QtWidgets import QApplication, QSplitter
 
 from memviewer.gui.widgets.controls import Choice
 from tests.support.cli import record
 
-KEYS = [*"123456789WWSADF,.[]MPX", "Esc", "Alt+Left", "Alt+Right", "Down", "Right"]
+KEYS = [*"11223344TWWSADF,.[]MPX", "Esc", "Alt+Left", "Alt+Right", "Down", "Right"]
 
 DIES_IN_ITS_FIRST_STEP = """
     import torch
@@ -21,7 +21,7 @@ DIES_IN_ITS_FIRST_STEP = """
 def wander(user, seed, moves):
     dice = random.Random(seed)
     for _ in range(moves):
-        area, roll = user.space.tabs.parentWidget().parentWidget(), dice.random()
+        area, roll = user.space.findChild(QSplitter, "charts"), dice.random()
         one, other = (QPoint(dice.randrange(area.width()), dice.randrange(area.height())) for _ in range(2))
         choices = [
             choice for choice in user.space.findChildren(Choice) if choice.isVisible() and choice.count()
@@ -30,7 +30,7 @@ def wander(user, seed, moves):
             continue
         if roll < 0.45:
             if roll < 0.4:
-                user.space.timeline.setFocus()
+                user.space.charts.take_focus()
             user.press(dice.choice(KEYS))
         elif roll < 0.65:
             user.click(area, one)

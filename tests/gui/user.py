@@ -4,7 +4,7 @@ import numpy as np
 from PySide6.QtCore import QPoint, QPointF, Qt
 from PySide6.QtGui import QAction, QHelpEvent, QKeySequence
 from PySide6.QtTest import QTest
-from PySide6.QtWidgets import QApplication, QFileDialog, QToolTip
+from PySide6.QtWidgets import QAbstractScrollArea, QApplication, QFileDialog, QToolTip
 
 from memviewer.gui.app import settle
 from memviewer.gui.model.opening import Request
@@ -110,6 +110,7 @@ class User:
 
     def tip(self, widget, point):
         point = QPointF(point).toPoint()
+        widget = widget.viewport() if isinstance(widget, QAbstractScrollArea) else widget
         QApplication.sendEvent(widget, QHelpEvent(QHelpEvent.Type.ToolTip, point, widget.mapToGlobal(point)))
         return QToolTip.text()
 

@@ -149,8 +149,10 @@ def _with_tensors(rows: list[Row], tensors: list[Row], whole: int) -> list[Row]:
         parent = replace(parent, values=values, aside=len(saved))
     parent.children = tensors
     if whole > listed:
-        name = f"More that this sample does not list, beside these {sum(row.values[1] for row in tensors):,}"
-        parent.children.append(Row("unlisted", (name, None, whole - listed), ink="muted", estimated=True))
+        shown, count = sum(row.values[1] for row in tensors), parent.values[1]
+        values = ("Not listed one by one", count - shown if count and count > shown else None, whole - listed)
+        tip = f"This sample is partial: it lists {shown:,} of these tensors, and only sums the rest."
+        parent.children.append(Row("unlisted", values, tip=tip, ink="muted", estimated=True))
     return [parent, *(row for row in rows if row not in kinds)]
 
 

@@ -36,14 +36,18 @@ def device_lane(reader: Reader) -> Lane:
     if reader.axis == "event":
         return _event_lane(reader)
     if subject.device == "cpu":
-        layers = _categories(reader, reader.column("steps", "tensor_bytes"))
-        curves = [*layers, Curve("Peak", "text", reader.column("steps", "tensor_peak_bytes"))]
+        layers = _categories(reader, _between_steps(reader, reader.column("steps", "tensor_bytes")))
+        curves = [
+            *layers,
+            Curve("Peak", "text", _of_steps(reader, reader.column("steps", "tensor_peak_bytes"))),
+        ]
         return Lane("device", "CPU tensors", curves, no_samples(subject), 3)
     tops, capacity = _ledger(reader)
+    tops = {part: _between_steps(reader, points) for part, points in tops.items()}
     layers = _categories(reader, tops.pop("requested"))
     layers += [Curve(*LEDGER_PARTS[part], points, "layer") for part, points in tops.items()]
     bounded = reader.subject.whole("device_steps", "peak_exact", subject.device).low.min(initial=1) == 0
-    peak = reader.column("device_steps", "peak_bytes", subject.device)
+    peak = _of_steps(reader, reader.column("device_steps", "peak_bytes", subject.device))
     curves = [*layers, Curve("Peak, at least" if bounded else "Peak", "text", peak, term="peak")]
     if not len(peak.x) and not any(len(layer.points.x) for layer in layers):
         curves = [
@@ -58,6 +62,22 @@ def device_lane(reader: Reader) -> Lane:
         "No reading of this device yet.",
         3,
     )
+
+
+def _between_steps(reader: Reader, points: Points) -> Points:
+    """Along steps, without what a timer read inside one that has ended since, which would be a spike."""
+    if reader.axis != "step":
+        return points
+    return points.take((points.x % 1 == 0) | (points.x > reader.subject.process.steps))
+
+
+def _of_steps(reader: Reader, peaks: Points) -> Points:
+    """Along steps, one peak for each, where a timer's readings have cut it into several."""
+    if reader.axis != "step" or not len(peaks.x):
+        return peaks
+    x = np.where(peaks.x > reader.subject.process.steps, peaks.x, np.ceil(peaks.x))
+    starts = np.flatnonzero(np.diff(x, prepend=-1))
+    return Points(x[starts], *(np.maximum.reduceat(values, starts) for values in (peaks.low, peaks.high)))
 
 
 def capacity_of(subject: Subject, seen: Floats | None = None) -> Curve:

@@ -1,0 +1,38 @@
+import shutil
+
+from tests.gui.programs import WORDS
+from tests.gui.test_leak_views import KEPT
+
+
+def test_compare_says_that_the_leak_is_gone_and_shows_it_on_a_click(start, leaky, repaired, tmp_path):
+    before = shutil.copy(leaky.path, tmp_path / "before.h5")
+    user = start(before, shutil.copy(repaired.path, tmp_path / "after.h5"), compare=True)
+    assert user.view.panel == "compare" and user.verdict.startswith("FIXED") and "1 leak gone" in user.verdict
+    assert "before.h5" in user.readings("holder")
+    assert user.row(user.panel.changes, "activation").values[3] < -20 * KEPT
+    user.click_row(user.panel.findings, user.row(user.panel.findings, "gone"))
+    assert user.view.subject.run.name == "before.h5" and "global outputs" in user.details
+    user.click(user.panel.swap)
+    assert user.verdict.startswith("NEW LEAK")
+    user.press("Ctrl+Shift+C")
+    assert "NEW LEAK" in user.clipboard
+
+
+def test_the_change_of_the_peak_shows_by_module_and_line_and_swaps(start, recordings):
+    user = start(recordings["small"])
+    user.click(user.space.header.compare)
+    user.answer_dialog(recordings["large"])
+    assert user.panel.caption.text().split() == ["Before:", "large.h5", "After:", "small.h5"]
+    assert "The traced peak on cpu goes from" in user.verdict
+    assert "large.h5, peak" in user.readings("device")
+
+    def change(grouping, name):
+        section = user.row(user.panel.changes, f"Traced peak on cpu, by {grouping}")
+        assert sum(row.values[3] for row in section.children) == section.values[3]
+        return next(row.values[3] for row in section.children if name in row.values[0])
+
+    weights = 65 * (WORDS["large"] - WORDS["small"]) * 4
+    assert (change("module", "head"), change("line", "self.head = ")) == (-3 * weights, -weights)
+    user.click(user.panel.swap)
+    assert user.panel.caption.text().split() == ["Before:", "small.h5", "After:", "large.h5"]
+    assert (change("module", "head"), change("line", "self.head = ")) == (3 * weights, weights)
