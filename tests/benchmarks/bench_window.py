@@ -89,7 +89,7 @@ def measure(path, kind):
             settle(window)
         result["pan or zoom"] = frames(navigate)
         if kind == "trace":
-            blocks = space.panels["fragmentation"].view
+            blocks = space.panel("fragmentation").view
             result["zoom the map"] = frames(lambda number: blocks.zoom_by(1.4 if number < 15 else 1 / 1.4, 0))
             result["move the cursor"] = frames(
                 lambda _: state.move_cursor(random.randrange(int(state.view.extent[1])))

@@ -94,21 +94,15 @@ def test_menus_that_need_a_run_are_disabled_without_one(start, long_run):
 
 
 def test_tab_reaches_the_views_and_tables_and_each_stop_shows_the_focus(start, leaky):
-    user, reached = start(leaky.path), []
-    while True:
+    user, reached = start(leaky.path), {}
+    for _ in range(30):
         user.press("Tab")
-        if (widget := QApplication.focusWidget()) in reached:
-            break
-        reached.append(widget)
-        focused = widget.grab().toImage()
-        user.press("Tab")
-        assert widget.grab().toImage() != focused, widget
-        user.press("Shift+Backtab")
-    print(reached, widget)
-    assert {user.space.tabs, user.space.header.report, user.panel.holders, user.space.details.text} <= {
-        *reached
-    }
+        reached[QApplication.focusWidget()] = QApplication.focusWidget().grab().toImage()
     assert sum(ring.isVisible() for ring in user.window.findChildren(FocusRing)) <= 1
+    QApplication.focusWidget().clearFocus()
+    assert [widget for widget, focused in reached.items() if widget.grab().toImage() == focused] == []
+    wanted = {user.space.tabs, user.space.header.report, user.panel.holders, user.space.details.text}
+    assert wanted <= reached.keys()
 
 
 def test_a_long_file_name_gives_way_before_its_line_number():
