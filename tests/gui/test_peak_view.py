@@ -45,8 +45,10 @@ def test_the_table_follows_the_cursor_through_the_step_and_back_to_the_peak(star
     assert now["Gradients"] == now["Parameters"] and now["In all"] != peak
     assert user.panel.caption.text() == f"Alive at the cursor, in optimizer: {now['In all']}"
     instant = user.view.step_cursor
-    user.press("]", "W")
-    assert user.view.step_cursor == instant + 1 and chart.bounds()[0] > 0
+    user.press("]", *"WWWW")
+    assert user.view.step_cursor == instant + 1 and chart.bounds()[0] > chart.picture.place(
+        user.view.step.peak
+    )
     user.click(user.space.header.peak)
     assert format_bytes(user.panel.chart.cells[0].path[0].bytes) == peak
     assert chart.bounds()[0] <= chart.places().cursor <= chart.bounds()[1]

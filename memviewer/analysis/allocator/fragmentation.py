@@ -10,6 +10,7 @@ import numpy as np
 from memviewer.analysis.allocator.facts import known, own_frame, sites_of
 from memviewer.analysis.common.finding import Site
 from memviewer.store.allocator import FREE, Allocator, State
+from memviewer.store.allocator.fold import Ints, Mask
 from memviewer.store.core.run import Run
 from recorder.format import Frame
 from recorder.format.caching import LARGE_SEGMENT, SMALL_SEGMENT
@@ -77,61 +78,71 @@ class TrendPoint:
 
 
 def cache_of(state: State) -> Cache:
-    free = state.blocks[state.blocks["state"] == FREE]
-    home = state.segments[free["segment"]]
-    private = home["pool"] != 0
-    # A mapped run starts on a page boundary.
-    page, offset = np.where(home["small"], SMALL_SEGMENT, LARGE_SEGMENT), free["address"] - home["address"]
-    pages = np.maximum((offset + free["size"]) // page - -(-offset // page), 0) * page
-    whole = np.where(home["used"] == 0, free["size"], np.where(home["expandable"], pages, 0))
-    releasable = int(whole[~private].sum())
-    return Cache(releasable, int(free["size"][~private].sum()) - releasable, int(free["size"][private].sum()))
+    segments = state.segments
+    free, private = segments["size"] - segments["used"], segments["pool"] != 0
+    releasable = int(free[~private & (segments["used"] == 0)].sum())
+    if (paged := segments["expandable"] & ~private & (segments["used"] > 0)).any():
+        blocks = state.blocks.compress((state.blocks["state"] == FREE) & paged[state.blocks["segment"]])
+        home = segments.take(blocks["segment"])
+        # A mapped run starts on a page boundary.
+        page, offset = (
+            np.where(home["small"], SMALL_SEGMENT, LARGE_SEGMENT),
+            blocks["address"] - home["address"],
+        )
+        releasable += int(
+            (np.maximum((offset + blocks["size"]) // page - -(-offset // page), 0) * page).sum()
+        )
+    return Cache(releasable, int(free[~private].sum()) - releasable, int(free[private].sum()))
 
 
 def fragmentation(run: Run, process: int, state: State) -> Fragmentation:
-    free = state.blocks[state.blocks["state"] == FREE]
-    free = free[state.segments["pool"][free["segment"]] == 0]
-    powers = np.frexp(free["size"])[1] - 1
-    streams = state.segments["stream"][free["segment"]]
+    blocks, default = state.blocks, state.segments["pool"] == 0
+    free, home = blocks["state"] == FREE, blocks["segment"].astype(np.intp)
+    sizes = blocks["size"].take(np.flatnonzero(free & default[home]))
+    powers = np.frexp(sizes)[1]
+    counts, totals = np.bincount(powers).tolist(), np.bincount(powers, sizes).tolist()
+    segments = state.segments.compress(default & (state.segments["used"] < state.segments["size"]))
+    streams, unused = segments["stream"], segments["size"] - segments["used"]
     return Fragmentation(
         cache=cache_of(state),
-        largest_free_block_bytes=int(free["size"].max(initial=0)),
-        histogram=tuple(
-            Bin(1 << power, int((powers == power).sum()), int(free["size"][powers == power].sum()))
-            for power in np.unique(powers).tolist()
-        ),
-        pins=_pins(run, process, state),
-        free_by_stream={s: int(free["size"][streams == s].sum()) for s in np.unique(streams).tolist()},
+        largest_free_block_bytes=int(sizes.max(initial=0)),
+        histogram=tuple(Bin(1 << n >> 1, count, int(totals[n])) for n, count in enumerate(counts) if count),
+        pins=_pins(run, process, state, free, home),
+        free_by_stream={s: int(unused[streams == s].sum()) for s in np.unique(streams).tolist()},
     )
 
 
-def _pins(run: Run, process: int, state: State) -> tuple[Pin, ...]:
+def _pins(run: Run, process: int, state: State, free: Mask, home: Ints) -> tuple[Pin, ...]:
+    """`free` and `home` are the blocks' states and segments."""
     segments = state.segments
     pinned = (segments["used"] <= _PINNING_SHARE * segments["size"]) & (segments["pool"] == 0)
     pinned &= ~segments["expandable"] & ~segments["small"]
-    blocks = state.blocks[(state.blocks["state"] != FREE) & pinned[state.blocks["segment"]]]
-    home = blocks["segment"]
+    rows = np.flatnonzero(~free & pinned[home])
+    blocks, home = state.blocks.take(rows), home[rows]
     share = (segments["size"] - segments["used"])[home] / np.bincount(home, minlength=len(segments))[home]
     holders = run.sample_rows("holders", process, -1 if state.sample is None else state.sample)
     paths = dict(holders[["holder", "path"]].tolist())
-    holder = np.append(state.storages["holder"], -1)[blocks["storage"]]
-    frames = {stack: own_frame(run.stack(stack)) for stack in np.unique(blocks["stack"]).tolist()}
-    groups: dict[tuple[Frame | None, int], list[int]] = {}
-    for row, (stack, number) in enumerate(zip(blocks["stack"].tolist(), holder.tolist(), strict=True)):
-        groups.setdefault((frames[stack], paths.get(number, 0)), []).append(row)
-    worst = sorted(groups.items(), key=lambda group: -share[group[1]].sum())[:_MOST_PINS]
-    return tuple(
-        Pin(
-            site=next(iter(sites_of(run, [frame])), None),
-            holder=run.text(path) or None,
-            blocks=len(rows),
-            bytes=int(blocks["size"][rows].sum()),
-            pinned_bytes=round(share[rows].sum()),
-            since_step=known(blocks["step"][rows].min()),
-            addresses=tuple(blocks["address"][rows][np.argsort(-share[rows], kind="stable")].tolist()),
+    held = np.array([*(paths.get(holder, 0) for holder in state.storages["holder"].tolist()), 0], np.int64)
+    origins, which = np.unique(held[blocks["storage"]] << 32 | blocks["stack"], return_inverse=True)
+    numbers: dict[tuple[Frame | None, int], int] = {}
+    keys = ((own_frame(run.stack(origin & 0xFFFFFFFF)), origin >> 32) for origin in origins.tolist())
+    group = np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.intp)[which]
+    totals, pins = np.bincount(group, share), []
+    for frame, path in sorted(numbers, key=lambda key: -totals[numbers[key]])[:_MOST_PINS]:
+        rows = np.flatnonzero(group == numbers[frame, path])
+        own = blocks.take(rows[np.argsort(-share[rows], kind="stable")])
+        pins.append(
+            Pin(
+                site=next(iter(sites_of(run, [frame])), None),
+                holder=run.text(path) or None,
+                blocks=len(own),
+                bytes=int(own["size"].sum()),
+                pinned_bytes=round(totals[numbers[frame, path]]),
+                since_step=known(own["step"].min()),
+                addresses=tuple(own["address"].tolist()),
+            )
         )
-        for (frame, path), rows in worst
-    )
+    return tuple(pins)
 
 
 def trend(allocator: Allocator, points: int = 64) -> list[TrendPoint]:

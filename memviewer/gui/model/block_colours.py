@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from memviewer.gui.model.block_map import Pixels, blend
 from memviewer.gui.model.layouts import line_of
 from memviewer.gui.model.stacks import CATEGORY_LABELS
 from memviewer.gui.model.subject import Subject
+from memviewer.store.core.tables import Rows
 from recorder.format.allocator import Action
 from recorder.format.objects import CATEGORIES
 
@@ -26,11 +28,10 @@ class Colouring(NamedTuple):
 
 def _from_names(names: list[tuple[str, str]], which: Any, dark: bool) -> Colouring:
     """`which` indexes `names`, where -1 is the last. -2 is in no legend."""
-    present = np.bincount(which[which > -2] % len(names), minlength=len(names)) > 0
-    palette = np.array([argb(colour, dark) for _, colour in names], np.uint32)
-    return Colouring(
-        palette[np.maximum(which, -1)], [name for name, seen in zip(names, present, strict=True) if seen]
-    )
+    palette = np.array([argb(colour, dark) for _, colour in (*names, names[-1])], np.uint32)
+    numbers = [*range(len(names) - 1), -1]
+    legend = [name for name, number in zip(names, numbers, strict=True) if (which == number).any()]
+    return Colouring(palette.take(which), legend)
 
 
 def by_category(categories: Any, used: Any, dark: bool) -> Colouring:
@@ -38,17 +39,26 @@ def by_category(categories: Any, used: Any, dark: bool) -> Colouring:
     return _from_names(names, np.where(used, categories, -2), dark)
 
 
+def _looks(subject: Subject) -> Iterator[Rows]:
+    """The live blocks at a few moments across the run."""
+    allocator, trace = subject.allocator, subject.trace
+    if trace is not None:
+        for event in {
+            *np.linspace(0, trace.length - 1, _LOOKS).astype(int).tolist(),
+            subject.peak_event or 0,
+        }:
+            rows = trace.content(event)
+            yield rows.compress(rows["action"] == Action.BLOCK)
+    if allocator is not None and allocator.samples:
+        yield allocator.at_sample(allocator.samples[-2:][0]).blocks
+
+
 def coloured_lines(subject: Subject) -> list[str]:
     """Those with most bytes over the whole run, so that a line keeps its colour wherever one looks."""
 
     def rank() -> list[str]:
-        allocator, trace, totals = subject.allocator, subject.trace, Counter[str]()
-        events = np.linspace(0, trace.length - 1, _LOOKS).astype(int).tolist() if trace else []
-        contents = [trace.content(event) for event in {*events, subject.peak_event or 0}] if trace else []
-        states = [rows[rows["action"] == Action.BLOCK] for rows in contents]
-        if allocator is not None and allocator.samples:
-            states.append(allocator.at_sample(allocator.samples[-2:][0]).blocks)
-        for blocks in states:
+        totals = Counter[str]()
+        for blocks in _looks(subject):
             numbers, which = np.unique(blocks["stack"], return_inverse=True)
             for number, size in zip(
                 numbers.tolist(), np.bincount(which, blocks["size"]).tolist(), strict=True

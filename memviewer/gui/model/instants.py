@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,12 +79,19 @@ def _unlisted(total: int, groups: list[Group]) -> list[Group]:
     return [Group(rest, None, Category.OTHER.label, "other", "blocks that are not listed")] * (rest > 0)
 
 
-def _grouped(keys: Iterable[Any], sizes: Any, describe: Callable[..., Group]) -> list[Group]:
-    totals, counts = Counter[Any](), Counter[Any]()
-    for key, size in zip(keys, sizes.tolist(), strict=True):
-        totals[key] += size
-        counts[key] += 1
-    return [describe(size, counts[key], *key) for key, size in totals.items() if size]
+def _grouped(columns: Sequence[Any], sizes: Any, describe: Callable[..., Group]) -> list[Group]:
+    """One for each distinct row of `columns`, which hold integers."""
+    if not len(sizes):
+        return []
+    varying = [column for column in map(np.ascontiguousarray, columns) if column.min() != column.max()]
+    order = np.lexsort(varying) if varying else np.arange(len(sizes))
+    starts = np.arange(len(sizes)) == 0
+    for column in (column[order] for column in varying):
+        starts[1:] |= column[1:] != column[:-1]
+    firsts = np.flatnonzero(starts)
+    totals, counts = np.add.reduceat(sizes[order], firsts), np.diff(firsts, append=len(sizes))
+    rows = (values.tolist() for values in (totals, counts, *(column[order[firsts]] for column in columns)))
+    return [describe(*row) for row in zip(*rows, strict=True) if row[0]]
 
 
 def _shape(text: str) -> str:
@@ -112,7 +120,7 @@ def _of_records(run: Run, live: Rows, modules: Modules | None) -> list[Group]:
         return group._replace(module=spoken(*module), folded=spoken(module.model, folded))
 
     columns = ["category", "content", "shape", "operation", "module", "stack"]
-    return _grouped(live[columns].tolist(), live["size"], describe)
+    return _grouped([live[name] for name in columns], live["size"], describe)
 
 
 def _at_cursor(view: View, stacks: StackIndex) -> tuple[list[Group], str]:
@@ -120,7 +128,8 @@ def _at_cursor(view: View, stacks: StackIndex) -> tuple[list[Group], str]:
     subject, run = view.subject, view.subject.run
     what = "Alive at {}" if view.span is None else "New in the dragged range and alive at {}"
 
-    def describe(size: int, count: int, category: str, shape: int, module: int, stack: int) -> Group:
+    def describe(category_of: Callable[[int], str], size: int, count: int, *key: int) -> Group:
+        category, (shape, module, stack) = category_of(key[0]), key[1:]
         label, name = CATEGORY_LABELS.get(category, "Unclassified").lower(), run.text(module)
         text = f"{_shape(run.text(shape))} {label}".strip()
         return Group(
@@ -139,12 +148,10 @@ def _at_cursor(view: View, stacks: StackIndex) -> tuple[list[Group], str]:
         chosen = (
             state.blocks["state"] != FREE if start is None else new_blocks(state, layout_at(subject, start))
         )
-        live, names = state.blocks.compress(chosen), np.array([*CATEGORIES, ""])
+        live, names = state.blocks.compress(chosen), (*CATEGORIES, "")
         known = (np.append(state.storages[name], 0)[live["storage"]] for name in ("shape", "module"))
-        keys = zip(
-            *(column.tolist() for column in (names[live["category"]], *known, live["stack"])), strict=True
-        )
-        return _grouped(keys, live["size"], describe), what
+        columns = [live["category"], *known, live["stack"]]
+        return _grouped(columns, live["size"], partial(describe, names.__getitem__)), what
     if (sample := view.deep_sample) is None:
         raise MemviewerError(no_samples(subject))
     rows, usage = run.sample_rows("storages", subject.index, sample), subject.usage
@@ -158,8 +165,6 @@ def _at_cursor(view: View, stacks: StackIndex) -> tuple[list[Group], str]:
     if view.span is not None:
         rows = rows[rows["first_step"] >= int(subject.axes.convert(view.span[0], view.axis, "step"))]
         what += ", of the tensors listed"
-    listed = (
-        (run.text(first), *rest) for first, *rest in rows[["category", "shape", "module", "stack"]].tolist()
-    )
-    groups = _grouped(listed, rows["bytes"], describe)
+    columns = [rows[name] for name in ("category", "shape", "module", "stack")]
+    groups = _grouped(columns, rows["bytes"], partial(describe, run.text))
     return groups + _unlisted(whole, groups), what.format(subject.sample_name(sample))

@@ -33,6 +33,7 @@ class StepChart(LaneTrack):
         self._range = 0.0, 1.0
         self._hover: float | None = None
         self._estimates: list[Curve] = []
+        self._followed = 0.0
         super().__init__(session.state, _READING)
         self.setAccessibleName("One step")
         self.setFocusPolicy(Qt.FocusPolicy.StrongFocus)
@@ -45,6 +46,15 @@ class StepChart(LaneTrack):
             self._take,
             lambda reason: self._take(None, reason),
         )
+        session.state.listen(self._follow)
+
+    def _follow(self, view: View) -> None:
+        """Keep a cursor that has moved in sight."""
+        (low, high), x = self._range, self.places().cursor
+        if view.step is not None and x != self._followed:
+            self._followed = x
+            if not low <= x <= high:
+                self._show(x - (high - low) / 2, x + (high - low) / 2)
 
     def _take(self, picture: StepPicture | None, reason: str = _READING.empty) -> None:
         old, self.picture = self.picture, picture
