@@ -25,6 +25,8 @@ from memviewer.gui.timeline.charts import Charts
 from memviewer.gui.verdict import VerdictBar
 from memviewer.gui.widgets.controls import UNLIMITED, Bar, Splitter, button, column, label
 
+_NO_CHART = 124
+"""The height of charts that can only say why they are empty."""
 QUESTIONS = {
     "growth": "Why does it keep growing?",
     "peak": "Why is the peak so high, and what would fit?",
@@ -114,6 +116,8 @@ class Workspace(QWidget):
         warnings = "  ".join(literal(text) for text in view.subject.run.warnings[:3])
         self.banner.setText(warnings)
         self.banner.setVisible(bool(warnings))
+        bare = view.subject.run.kind == "snapshot" and view.subject.trace is None and view.panel != TIMELINE
+        self.charts.setMaximumHeight(_NO_CHART if bare else UNLIMITED)
         if view.panel == self._shown:
             return
         self._shown, alone = view.panel, view.panel == TIMELINE

@@ -147,10 +147,14 @@ def headline(finding: Finding) -> str:
     return text
 
 
+def rough_steps(steps: int) -> str:
+    return counted(round(steps, 1 - int(math.log10(max(steps, 1)))), "step")
+
+
 def _time_left(finding: Finding) -> str:
     spans = []
-    if (steps := finding.steps_left) is not None:
-        spans.append(counted(round(steps, 1 - int(math.log10(max(steps, 1)))), "step"))
+    if finding.steps_left is not None:
+        spans.append(rough_steps(finding.steps_left))
     if finding.seconds_left is not None:
         spans.append(format_seconds(finding.seconds_left))
     return f", gone in about {' or '.join(spans)}" if spans else ""

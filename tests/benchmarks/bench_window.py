@@ -15,7 +15,8 @@ os.environ["QT_QPA_PLATFORM"] = "offscreen"
 
 SIZE = (1600, 900)
 FRAMES = 30
-STARTS = 3
+STARTS = 5
+CURSOR_MS = 50
 
 
 def timed(action):
@@ -52,6 +53,8 @@ def empty_plots(app):
 
 def measure(path, kind):
     """In a process of its own, so that caches are cold and its peak memory is this file's."""
+    from PySide6.QtCore import QEventLoop
+
     from memviewer.gui.app import application, settle
     from memviewer.gui.model.opening import Request
     from memviewer.gui.preferences import Preferences
@@ -76,6 +79,8 @@ def measure(path, kind):
             for number in range(FRAMES):
                 floor.append(timed(baseline))
                 times.append(timed(lambda number=number: (action(number), finish())))
+                if finish != app.processEvents:
+                    settle(window)
             return sum(times) / len(times)
 
         def navigate(number):
@@ -91,9 +96,17 @@ def measure(path, kind):
         if kind == "trace":
             blocks = space.panel("fragmentation").view
             result["zoom the map"] = frames(lambda number: blocks.zoom_by(1.4 if number < 15 else 1 / 1.4, 0))
-            result["move the cursor"] = frames(
-                lambda _: state.move_cursor(random.randrange(int(state.view.extent[1])))
-            )
+
+            def jump(_):
+                state.move_cursor(random.randrange(int(state.view.extent[1])))
+
+            def map_is_painted():
+                while blocks.picture.moment.event != state.view.cursor:
+                    app.processEvents(QEventLoop.ProcessEventsFlag.WaitForMoreEvents)
+                app.processEvents()
+
+            result["move the cursor"] = frames(jump)
+            result["move the cursor, the map alone"] = frames(jump, map_is_painted)
             result["draw all lifetimes"] = timed(lambda: (space.show_panel("lifetimes"), settle(window)))
             result["pan or zoom lifetimes"] = frames(navigate, app.processEvents)
         result["baseline"] = median(floor)
@@ -117,7 +130,7 @@ def main():
         ratio = value / against
         verdict = "" if target is None else f"at most {target}x" + "  MISSED" * (ratio > target)
         missed.extend([work] * verdict.endswith("MISSED"))
-        print(f"{work:58} {value:7.1f} / {against:6.1f} {unit:3} {ratio:6.2f}x  {verdict}", flush=True)
+        print(f"{work:68} {value:7.1f} / {against:6.1f} {unit:3} {ratio:6.2f}x  {verdict}", flush=True)
 
     def first_paint(path):
         return median(measured(path, "open")["first paint"] for _ in range(STARTS))
@@ -158,6 +171,9 @@ def main():
                         result["baseline"],
                         target=target if promised else None,
                     )
+            if "blocks" in name:
+                for work, target in (("move the cursor", 1), ("move the cursor, the map alone", None)):
+                    row(f"{name}: {work}, against its target", result[work], CURSOR_MS, target=target)
             row(f"{name}: peak memory", result["memory"], empty, "MiB", 3 if promised else None)
             path.unlink()
     return bool(missed)

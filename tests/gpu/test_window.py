@@ -12,8 +12,11 @@ from PySide6.QtGui import QImage
 
 from memviewer.common.units import format_bytes
 from tests.gui.conftest import qapp, start  # noqa: F401
+from tests.gui.programs import FRAGMENTS
+from tests.gui.test_layout import assert_fits
 from tests.gui.test_wandering import wander
 from tests.support.cli import memviewer
+from tests.support.gpu import gpu_environment, record_on_gpu
 
 pytestmark = pytest.mark.emulated
 
@@ -34,6 +37,33 @@ def test_a_recording_has_a_ledger_that_adds_up_a_capacity_and_a_mark(start, leak
         user.lane("device").lane.title == "CPU tensors"
         and "Choose one at the top" in user.panel.message.text()
     )
+
+
+def test_a_leak_that_ends_in_a_failure_leads_to_the_step_that_failed(start, leak):
+    user = start(leak.path)
+    assert user.verdict.startswith("LEAK frames keeps") and "ran out of memory" in user.verdict
+    for key in "1112223334":
+        user.press(key)
+        assert_fits(user)
+    user.click(user.space.verdict.more)
+    (failure,) = (one for one in user.space.verdict.menu.actions() if "Out of memory" in one.text())
+    user.space.verdict.menu.close()
+    failure.trigger()
+    user.rest()
+    assert user.view.panel == "peak" and user.view.step_cursor == user.view.step.failure
+    assert f"train.py:{leak.line('frames.append')}" in user.panel.table.rows.rows[0].values[0]
+
+
+def test_a_fragmented_pool_opens_on_the_line_that_pins_it(start, tmp_path):
+    run = record_on_gpu(tmp_path, FRAGMENTS, env=gpu_environment(), code=1)
+    user = start(run.path)
+    pins = user.panel.pins
+    assert user.view.panel == "fragmentation" and user.verdict.startswith("OOM")
+    assert pins.rows.rows[0].values[0].startswith(f"train.py:{run.line('summaries.append')} ")
+    user.click_row(pins, pins.rows.rows[0])
+    picture = user.panel.view.picture
+    sizes = picture.layout.blocks["requested"][list(picture.marked)]
+    assert sorted(sizes) == [tokens // 8 * 4096 * 4 for tokens in range(6144, 11_264, 512)]
 
 
 def test_wandering_through_a_recording(start, leak):

@@ -39,6 +39,22 @@ UNTIL_TOLD = """
         os.kill(os.getpid(), signal.SIGKILL)
 """
 
+FRAGMENTS = """
+    import torch
+
+    def attend(tokens):
+        return torch.randn(tokens, 4096, device="cuda").sum()
+
+    hidden, summaries = [], []
+    for tokens in range(6144, 11_264, 512):
+        attend(tokens)
+        hidden.append(torch.randn(tokens * 7 // 8, 4096, device="cuda"))
+        summaries.append(torch.randn(tokens // 8, 4096, device="cuda"))
+    hidden.clear()
+    logits = torch.randn(4096, 32_768, device="cuda")
+"""
+"""On a GPU of 2 GiB it fails, with each of ten summaries alone in a segment eight times its size."""
+
 WORDS = {"large": 4000, "small": 1000}
 TRANSFORMER = """
     import torch

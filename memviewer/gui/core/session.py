@@ -20,7 +20,7 @@ from memviewer.gui.model.state import View, ViewState
 from memviewer.gui.model.steps import StepList, read_steps, steps_version
 from memviewer.gui.model.subject import Subject
 from memviewer.gui.model.verdict import leading_finding
-from memviewer.gui.model.views import STEP_PANES, pane_of
+from memviewer.gui.model.views import STEP_PANES, pane_of, view_of
 from memviewer.store.core.run import Run
 
 POLL_MS = 150
@@ -135,8 +135,11 @@ class OpenRuns(QObject):
             self.state.change(pair=pair[::-1])
 
     def go_to_peak(self) -> None:
+        """From Growth it goes to the Peak view too, if a traced step can be taken apart there."""
+        view = self.state.view
+        panel = "peak" if view_of(view.panel) == "growth" and view.subject.traced_rows else view.panel
         self.state.go(
-            stretch="peak", instant=None, pick=None if self.state.view.step else self.state.view.pick
+            panel=panel, stretch="peak", instant=None, pick=None if panel in STEP_PANES else view.pick
         )
         view = self.state.view
 

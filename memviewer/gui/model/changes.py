@@ -20,7 +20,7 @@ def finding_row(number: int, change: FindingChange) -> Row:
     ink = "good" if change.status == "gone" else str(finding.severity)
     text = f"{finding.severity}: {finding.title or finding.kind}   {holder}"
     ink = "text" if finding.severity == Severity.NOTE else ink
-    return Row(number, (change.status, text), change, tip=finding.summary, ink=ink, aside=len(holder))
+    return Row(number, (change.status, text), change, tip=finding.summary, ink=ink)
 
 
 def _section(title: str, changes: Iterable[Change], whole: Change | None = None) -> list[Row]:

@@ -24,6 +24,7 @@ from memviewer.gui.model.subject import TimelineMark, describe_run
 from memviewer.gui.model.text import exact_bytes, tensor_type
 from memviewer.gui.model.verdict import in_own_steps
 from memviewer.reports.peak import headline, peak_rows
+from memviewer.reports.wording import rough_steps
 from memviewer.store.allocator import FREE, PENDING, allocator_of
 from memviewer.store.core.holder_paths import lies_under
 from recorder.format.allocator import Action
@@ -95,12 +96,10 @@ def _finding(page: Page, view: View, finding: Finding) -> None:
         return in_own_steps(view.subject, finding, text)
 
     page.title(worded(finding.title or finding.kind), finding.severity)
+    summary = worded(finding.summary)
+    # Other summaries may begin with a name from the program.
     page.paragraph(
-        worded(
-            finding.summary[:1].upper() + finding.summary[1:]
-            if finding.shares and finding.severity == "leak"
-            else finding.summary
-        )
+        summary[:1].upper() + summary[1:] if finding.shares and finding.severity == "leak" else summary
     )
     if finding.holder:
         page.heading("Held by")
@@ -131,7 +130,7 @@ def _finding(page: Page, view: View, finding: Finding) -> None:
         ("Memory left", None if finding.bytes_left is None else format_bytes(finding.bytes_left)),
         (
             "Runs out in",
-            None if finding.steps_left is None else worded(f"about {counted(finding.steps_left, 'step')}"),
+            None if finding.steps_left is None else worded(f"about {rough_steps(finding.steps_left)}"),
         ),
     ]
     if finding.figures or any(value for _, value in facts):
@@ -349,6 +348,4 @@ def _run(page: Page, view: View) -> None:
             (f"{peak.device} {peak.measure}", peak.bytes)
             for peak in subject.kept("peaks", lambda: overview.peaks(run))
         )
-    page.paragraph(
-        "Click a finding, holder, tensor or block to see it here. Press ? for the keys.", ink="muted"
-    )
+    page.paragraph("Click a row, holder, tensor or block to see it here. Press ? for the keys.", ink="muted")

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from memviewer.analysis.allocator.causes import TITLES, Cause
 from memviewer.analysis.common.finding import Finding, Kind
+from memviewer.gui.model.axes import Axis
 from memviewer.gui.model.growth import place_of_figure
 from memviewer.gui.model.state import View
 
@@ -58,10 +60,24 @@ def _pane(finding: Finding, view: View) -> str:
     return _PANES.get(finding.kind, "leaks")
 
 
+def _axis(finding: Finding, view: View) -> Axis:
+    subject = view.subject
+    if finding.shares and view.axis == "event":
+        return subject.offered_axes[0]
+    # Along time, a failure in the first step is a sliver after the imports.
+    return (
+        "event" if finding.event is not None and subject.trace and subject.process.steps <= 1 else view.axis
+    )
+
+
 def evidence_for(finding: Finding, view: View) -> dict[str, Any]:
     """`view` already has the finding's process and device."""
     subject = view.subject
+    if (axis := _axis(finding, view)) != view.axis:
+        view = replace(view, axis=axis, range=subject.extent(axis))
     changes = {
+        "axis": axis,
+        "cursor": min(view.cursor, view.extent[1]),
         "pick": finding,
         "finding": finding,
         "holder": None if finding.shares else finding.holder,
@@ -74,7 +90,7 @@ def evidence_for(finding: Finding, view: View) -> dict[str, Any]:
     }
     moment = at_moment(view, finding.sample, finding.event)
     x = math.nan
-    if finding.shares and view.axis != "event":
+    if finding.shares:
         x = place_of_figure(view, finding)
     elif not moment and finding.time is not None:
         x = float(subject.axes.locate(view.axis, finding.step or 0, finding.time))

@@ -51,7 +51,8 @@ def _lane_keys(view: View) -> list[str]:
     subject = view.subject
     if view.axis == "event":
         return ["device"]
-    keys = ["device", *["holder"] * (view.holder is not None), *["processes"] * (len(subject.processes) > 1)]
+    own_lane = view.holder is not None and view.panel == TIMELINE
+    keys = ["device", *["holder"] * own_lane, *["processes"] * (len(subject.processes) > 1)]
     keys += [
         "autograd",
         "duration",
@@ -186,7 +187,7 @@ def _host(reader: Reader) -> Lane:
 def _python_bytes(subject: Subject) -> tuple[Rows, Rows]:
     """The deep samples, and the bytes of each."""
     rows = _holders(subject)
-    roots = rows["parent"] < 0
+    roots = (rows["parent"] < 0) & ~np.isin(rows["sample"], subject.samples["sample"][_inside_steps(subject)])
     samples, which = np.unique(rows["sample"][roots], return_inverse=True)
     return samples, np.bincount(which, np.maximum(rows["python_bytes"][roots], 0), len(samples))
 
@@ -195,9 +196,16 @@ def _holders(subject: Subject) -> Rows:
     return subject.kept("holders", lambda: subject.run.table("holders", subject.index))
 
 
+def _inside_steps(subject: Subject) -> Rows:
+    """A mask of the samples from within a step that has ended since. On a curve they would be spikes."""
+    ended = subject.samples["step"] < subject.process.steps
+    mask: Rows = subject.triggered("backward") | (subject.triggered("timer") & ended)
+    return mask
+
+
 def _trend_samples(subject: Subject) -> Rows:
-    samples: Rows = subject.samples[~subject.triggered("backward")]
-    left = subject.triggered("exit")[~subject.triggered("backward")][-1:].any()
+    samples: Rows = subject.samples[~_inside_steps(subject)]
+    left = subject.triggered("exit")[~_inside_steps(subject)][-1:].any()
     # The program had returned from its loop, which says nothing of the trend.
     return (
         samples[:-1] if len(samples) > 1 and left and samples["nodes"][-1] < samples["nodes"][-2] else samples
@@ -258,7 +266,7 @@ def _holder_points(reader: Reader, path: str, size: Callable[[Rows], Rows]) -> P
     # A complete search that does not list the path found next to nothing there.
     looked = subject.samples[(subject.samples["complete"] > 0) & subject.triggered("step", "timer", "manual")]
     absent = np.setdiff1d(looked["sample"], rows["sample"])
-    rows = rows[~np.isin(rows["sample"], subject.samples["sample"][subject.triggered("backward")])]
+    rows = rows[~np.isin(rows["sample"], subject.samples["sample"][_inside_steps(subject)])]
     return reader.sampled(np.append(rows["sample"], absent), np.append(size(rows), 0 * absent))
 
 

@@ -21,6 +21,8 @@ _COLUMNS = (
     TableColumn("Blocks", "count", width=6),
     TableColumn("Size", "bytes", "used", 10),
 )
+_MOST_UNFOLDED = 5
+"""More would push the other rows out of sight."""
 _GROUPINGS = ("module", "line", "category")
 
 
@@ -79,5 +81,6 @@ class PeakPanel(Panel[Breakdown]):
         held = view.step is None and view.subject.run.kind != "snapshot"
         self.grouping.offer([(f"by {name}", name) for name in (*_GROUPINGS, *["holder"] * held)], data.by)
         self.caption.say(data.caption)
-        self.table.fill(data.rows, expand=[max(data.rows, key=lambda row: row.values[2]).key])
+        largest = max(data.rows, key=lambda row: row.values[2])
+        self.table.fill(data.rows, expand=[largest.key] * (len(largest.children) <= _MOST_UNFOLDED))
         self.chart.present(data.flame, data.colours)

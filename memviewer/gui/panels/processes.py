@@ -123,9 +123,7 @@ def _table(view: View) -> tuple[list[Row], str]:
         rows.append(row(worst, group.label, worst.index if len(members) == 1 else group.members[0].name))
         if len(members) > 1:
             rows[-1].children = [row(process, process_label(process), process.index) for process in members]
-            rows[
-                -1
-            ].tip = f"The figures of the one that grew most. The {len(members)} with most steps are listed."
+            rows[-1].tip = f"The figures of the one that grew most. The {len(members)} busiest are listed."
     caption = f"{len(subject.processes):,} processes." if len(subject.processes) > 1 else "One process."
     if outlier:
         own, typical = map(format_change if grown else format_bytes, (outlier.value, outlier.typical))
@@ -152,7 +150,7 @@ class Processes(Panel[tuple[list[Row], str]]):
     def inputs(self, view: View) -> object:
         subject = view.subject
         return (
-            subject.run,
+            subject.key,
             subject.live and (int(subject.seconds), len(subject.processes)),
             view.span,
             view.findings,
@@ -165,5 +163,7 @@ class Processes(Panel[tuple[list[Row], str]]):
         rows, caption = data
         self.caption.say(caption)
         self.table.setColumnHidden(4, all(row.values[4] is None for row in rows))
-        self.table.fill(rows, "No process has been recorded yet.")
-        self.table.select(self.state.view.subject.index)
+        index = self.state.view.subject.index
+        groups = [row.key for row in rows if any(member.key == index for member in row.children)]
+        self.table.fill(rows, "No process has been recorded yet.", groups)
+        self.table.select(index)

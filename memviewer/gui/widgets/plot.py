@@ -136,6 +136,8 @@ class Plot:
         points = curve.points.cut(*self._xs, held).merged(*self._xs, columns)
         if curve.style == "limit":
             points = Points.of(self._xs, curve.points.high[[-1, -1]])
+        elif curve.style == "estimate":  # as the layers under it are drawn
+            points = Points(points.x, points.high, points.high)
         if len(points.x) and curve.style != "dots":
             x, y, dense = points.x, points.high, len(points.x) > columns / 3
             if not np.array_equal(points.low, points.high):
