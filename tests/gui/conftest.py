@@ -59,22 +59,15 @@ def start(qtbot, tmp_path, capfd):
 
 @pytest.fixture(scope="session")
 def leaky(tmp_path_factory):
-    return record(
-        tmp_path_factory.mktemp("leaky"), programs.TRAINING, "leak", options=["--trace-steps", "20:23"]
-    )
-
-
-@pytest.fixture(scope="session")
-def repaired(tmp_path_factory):
-    return record(tmp_path_factory.mktemp("repaired"), programs.TRAINING, "repair")
+    return record(tmp_path_factory.mktemp("leaky"), programs.TRAINING, options=["--trace-steps", "20:23"])
 
 
 @pytest.fixture(scope="session")
 def recordings(tmp_path_factory):
-    """Of the leaks that need no workers, and of two healthy transformers that differ in their heads."""
+    """Of the leaks that need no workers, their loop without one, and two transformers with other heads."""
     scripts = {kind: text for kind, (text, _) in programs.LEAKS.items() if kind not in programs.IN_WORKERS}
     scripts |= {name: programs.TRANSFORMER.format(words=words) for name, words in programs.WORDS.items()}
-    return record_all(tmp_path_factory.mktemp("recordings"), scripts)
+    return record_all(tmp_path_factory.mktemp("recordings"), scripts | {"repaired": programs.REPAIRED})
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ MARKUP = "<img src=x>\x1b[31m"
 SHOWN = "<img src=x>\\x1b[31m"
 
 TRAINING = f"""
-    import sys, torch
+    import torch
     from recorder import Recorder
     model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.Tanh(), torch.nn.Linear(256, 256))
     optimizer = torch.optim.Adam(model.parameters())
@@ -20,8 +20,6 @@ TRAINING = f"""
                     loss.backward()
                     optimizer.step()
                     outputs.append(model(torch.randn(128, 64)))
-                    if sys.argv[1] == "repair":
-                        outputs.clear()
                     recorder.step(count=step)
                     if step in (10, 50):
                         recorder.snapshot(f"at {{step}}")
@@ -104,7 +102,7 @@ _LOOP = """
         rows, seen = [bytes(8000) + bytes([n % 256]) for n in range({rows})], []
 
         def __len__(self):
-            return 180
+            return {steps}
 
         def __getitem__(self, n):
             {in_worker}
@@ -122,9 +120,11 @@ _LOOP = """
 
 
 def _loop(in_loop="", in_worker="", rows=0):
-    return _LOOP.format(in_loop=in_loop, in_worker=in_worker, rows=rows, workers=3 * bool(in_worker))
+    steps, workers = (180, 3) if in_worker else (80, 0)
+    return _LOOP.format(in_loop=in_loop, in_worker=in_worker, rows=rows, steps=steps, workers=workers)
 
 
+REPAIRED = _loop()
 LEAKS = {
     "retained-graph": (_loop("kept.append(model(batch))"), 32 * 512 * 4),
     "tensor-accumulation": (_loop("kept.append(torch.ones(1 << 14))"), 1 << 16),
@@ -137,7 +137,7 @@ LEAKS = {
     ),
     "native": (_loop("ctypes.CDLL(None).calloc(1, 100_000)"), 100_000),
 }
-"""By the kind of its finding: a program of 180 steps, and the bytes that it gains per step or batch."""
+"""By the kind of its finding: a program, and the bytes that it gains per step or batch."""
 
 
 IN_WORKERS = ("python-heap", "copy-on-write")

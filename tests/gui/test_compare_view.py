@@ -1,17 +1,13 @@
-import shutil
-
-from tests.gui.programs import WORDS
-from tests.gui.test_leak_views import KEPT
+from tests.gui.programs import LEAKS, WORDS
 
 
-def test_compare_says_that_the_leak_is_gone_and_shows_it_on_a_click(start, leaky, repaired, tmp_path):
-    before = shutil.copy(leaky.path, tmp_path / "before.h5")
-    user = start(before, shutil.copy(repaired.path, tmp_path / "after.h5"), compare=True)
+def test_compare_says_that_the_leak_is_gone_and_shows_it_on_a_click(start, recordings):
+    user = start(recordings["retained-graph"], recordings["repaired"], compare=True)
     assert user.view.panel == "compare" and user.verdict.startswith("FIXED") and "1 leak gone" in user.verdict
-    assert "before.h5" in user.readings("holder")
-    assert user.row(user.panel.changes, "activation").values[3] < -20 * KEPT
+    assert "retained-graph.h5" in user.readings("holder")
+    assert user.row(user.panel.changes, "activation").values[3] < -20 * LEAKS["retained-graph"][1]
     user.click_row(user.panel.findings, user.row(user.panel.findings, "gone"))
-    assert user.view.subject.run.name == "before.h5" and "global outputs" in user.details
+    assert user.view.subject.run.name == "retained-graph.h5" and "global kept" in user.details
     user.click(user.panel.swap)
     assert user.verdict.startswith("NEW LEAK")
     user.press("Ctrl+Shift+C")

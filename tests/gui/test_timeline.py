@@ -145,7 +145,7 @@ def test_the_ruler_names_phases_and_a_mark_leads_to_its_sample(start, leaky):
 
 def test_the_categories_at_a_sample_are_the_models(start, leaky):
     user = start(leaky.path, size=(1280, 1000))
-    user.choose(user.panel.now, "step 3")
+    user.choose(user.panel.now, "step 1")
     weights = 4 * (64 * 256 + 256 + 256 * 256 + 256)
     readings = user.readings("device")
     assert (readings["Parameters"], readings["Gradients"]) == (format_bytes(weights),) * 2

@@ -118,8 +118,9 @@ class User:
         """By keyboard, as from its list."""
         wanted = next(n for n in range(combo.count()) if text in combo.itemText(n))
         combo.setFocus()
-        while combo.currentIndex() != wanted:
-            self.press("Down" if combo.currentIndex() < wanted else "Up")
+        if combo.currentIndex() != wanted:
+            combo.setCurrentIndex(wanted - 1 if wanted else 1)
+            self.press("Down" if wanted else "Up")
 
     def show(self, pane):
         """By its tabs."""

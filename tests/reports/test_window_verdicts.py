@@ -14,5 +14,5 @@ from tests.reports.edits import DEATHS, FULL_DISK, edited
 def test_the_window_does_not_call_such_a_run_clean(start, fixed, tmp_path, change, words):  # noqa: F811
     repack(edited(fixed.path, **change).tables, str(tmp_path / "run.h5"), "")
     user = start(tmp_path / "run.h5")
-    user.wait(lambda: words in user.space.findings.verdict.text())
+    user.wait(lambda: words in user.verdict)
     user.wait(lambda: words in user.space.header.status.text().lower())
