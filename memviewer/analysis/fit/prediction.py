@@ -11,7 +11,7 @@ import numpy as np
 
 from memviewer.analysis.allocator.facts import device_facts
 from memviewer.analysis.fit import autocast, checkpointing, optimizers, scaling, unfinished
-from memviewer.analysis.fit.batch_size import BatchSize, infer_batch_size
+from memviewer.analysis.fit.batch_size import BatchSize, at_failure, infer_batch_size, stated_batch_size
 from memviewer.analysis.fit.device import Room, replay, room_of
 from memviewer.analysis.fit.recordings import Baseline, RecordedSteps
 from memviewer.analysis.fit.step import (
@@ -101,12 +101,14 @@ class Predictor:
     @cached_property
     def _batch(self) -> BatchSize | str:
         """Or the reason why it is unknown."""
+        main, failed = self.recorded.main, self.recorded.failed
         if self._stated:
-            return BatchSize(self._stated, "as stated")
+            return stated_batch_size(self._stated, [main, failed or main])
         try:
-            return infer_batch_size(self.recorded.main, self._second.main if self._second else None)
+            batch = infer_batch_size(main, self._second.main if self._second else None)
         except NotPredictable as reason:
             return str(reason)
+        return at_failure(batch, failed) if failed else batch
 
     @property
     def batch(self) -> BatchSize | None:
@@ -114,8 +116,8 @@ class Predictor:
 
     @cached_property
     def _blocks(self) -> list[Rows]:
-        size = self.batch.size if self.batch else 1
-        found = [scaling.with_powers(steps, size) for steps in self.recorded.parts]
+        batch = self.batch or BatchSize(1, "unknown")
+        found = [scaling.with_powers(steps, batch) for steps in self.recorded.parts]
         if self._second is not None and self.batch:
             other = self._second.main
             ratio = (
@@ -123,7 +125,7 @@ class Predictor:
                 / infer_batch_size(self.recorded.main, other).size
             )
             if ratio == 1:
-                raise NotPredictable(f"both recordings have a batch size of {size:,}")
+                raise NotPredictable(f"both recordings have a batch size of {batch.size:,}")
             parts = zip(self.recorded.parts, found, strict=True)
             if (
                 max(scaling.measure_powers(steps, own, other, ratio) for steps, own in parts)

@@ -87,7 +87,7 @@ class RecordedSteps:
         traces = [_thinned(one, self.device) for one in by_process[process] if self.device in one.devices]
         failure, stacks = self._failure(traces[-1]) if ended != Ending.EXIT else None, StackIndex(run)
         every = [Steps(one, self.device, stacks, failure if one is traces[-1] else None) for one in traces]
-        self._failed = every[-1] if failure is not None else None
+        self.failed = every[-1] if failure is not None else None
         self.died = failure is not None or ended == Ending.OOM
         """The step that needed most was not finished, so figures are lower bounds."""
         highest = sorted(every[1:], key=lambda one: -one.trace.levels(self.device)[1].max(initial=0))
@@ -98,7 +98,7 @@ class RecordedSteps:
         self.trains = any(len(one.trace.where(EventKind.NODE)) for one in self.parts)
         self.open_ended = self.main.failure is not None and unfinished.is_open_ended(self.main)
         self.peak_bytes = max(traced_peak, counted_peak(run, *self.place))
-        self._needed = max(self.peak_bytes, self._failed.recorded_peak if self._failed else 0)
+        self._needed = max(self.peak_bytes, self.failed.recorded_peak if self.failed else 0)
 
     def _failure(self, trace: StepTrace) -> int | None:
         failed = trace.where(EventKind.FAILED)
@@ -128,7 +128,7 @@ class RecordedSteps:
         """That, and the most that a step which died may have gone on to need, over the passing bytes."""
         top = max(range(len(self.parts)), key=lambda at: self.parts[at].recorded_peak)
         share = self.untraced_bytes / max(self.baselines[top].passing_bytes, 1)
-        if self._failed is None or not len(self.main.backward_moments):
+        if self.failed is None or not len(self.main.backward_moments):
             return share, share
 
         def largest(steps: Steps, last_step: bool) -> float:
@@ -138,7 +138,7 @@ class RecordedSteps:
 
         # Its inputs may have been larger than those of the whole steps before it.
         before = largest(self.main, last_step=False)
-        return share, max(share, largest(self._failed, last_step=True) / before - 1 if before else 0)
+        return share, max(share, largest(self.failed, last_step=True) / before - 1 if before else 0)
 
     def untraced(self, passing: Floats, case: int) -> Floats:
         """What to add to levels with these passing bytes. It may follow them, or not change at all."""

@@ -8,7 +8,7 @@ from math import log
 import numpy as np
 
 from memviewer.analysis.fit import operators
-from memviewer.analysis.fit.batch_size import input_shapes
+from memviewer.analysis.fit.batch_size import BatchSize, input_shapes, sizes_by_step
 from memviewer.analysis.fit.step import HIGH, LIKELY, PASSING, Shape, Steps, in_phase, of_category
 from memviewer.analysis.peak.anatomy import Category, StepPhase
 from memviewer.store.allocator.fold import Mask
@@ -23,8 +23,16 @@ _WHOLE = 0.05
 """A measured power that is this near a whole number is taken for it."""
 
 
-def with_powers(steps: Steps, batch: int) -> Rows:
-    """The blocks of `steps`, which ran with a batch of this size."""
+def with_powers(steps: Steps, batch: BatchSize) -> Rows:
+    """The blocks of `steps`. Batches of other sizes are taken to change in proportion."""
+    blocks, sizes = _with_powers_at(steps, batch.size), sizes_by_step(steps, batch)
+    for size in {*sizes.values()} - {batch.size}:
+        own = np.isin(steps.step_of(blocks["born"]), [step for step in sizes if sizes[step] == size])
+        blocks[own] = _with_powers_at(steps, size)[own]
+    return blocks
+
+
+def _with_powers_at(steps: Steps, batch: int) -> Rows:
     blocks = copied(steps.blocks)
     passing = of_category(blocks, *PASSING) & ~in_phase(blocks, StepPhase.OPTIMIZER)
     shapes = _Shapes(steps, batch)
@@ -192,7 +200,7 @@ def _by_place(steps: Steps) -> dict[tuple[object, ...], list[int]]:
     chosen = np.flatnonzero(
         of_category(blocks, *PASSING) & (blocks["born"] >= 0) & (blocks["bytes"][:, 0] > 0)
     )
-    places = np.searchsorted(steps.step_ends, blocks["born"][chosen]).tolist()
+    places = steps.step_of(blocks["born"][chosen]).tolist()
     groups: dict[tuple[int, ...], list[int]] = defaultdict(list)
     rows = blocks[chosen][["phase", "operation", "kernel", "module", "item_bytes"]].tolist()
     for number, at, row in zip(chosen.tolist(), places, rows, strict=True):

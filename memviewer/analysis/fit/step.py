@@ -121,6 +121,9 @@ class Steps:
         ends = self.trace.where(EventKind.STEP)
         return ends[ends < self.end]
 
+    def step_of(self, moments: npt.ArrayLike) -> Ints:
+        return np.asarray(np.searchsorted(self.step_ends, moments), np.int64)
+
     @cached_property
     def backward_moments(self) -> Ints:
         moments = np.arange(self.end)

@@ -28,6 +28,7 @@ LOOP = """
 
     model = Network(Layer(), Layer(), Layer())
     optimizer = torch.optim.Adam(model.parameters())
+    attention = nn.MultiheadAttention(64, 4, batch_first=True)
     data = torch.randn(3000, 64)
     for step in range(3):
         with torch.autocast("cpu", enabled={autocast}):
@@ -48,6 +49,11 @@ PROGRAMS = {
     "slices_large": ("data[step * 1000 : step * 1000 + 1000]", "z.sum()"),
     "pairs": ("torch.randn(300, 64)", PAIRS),
     "pairs_large": ("torch.randn(1200, 64)", PAIRS),
+    "uneven": ("torch.randn((410, 700, 530)[step], 64)", "z.sum()"),
+    "uneven_large": ("torch.randn((1640, 2800, 2120)[step], 64)", "z.sum()"),
+    # Attention stacks its queries, keys and values in one tensor, whose first dimension is 3.
+    "attention": ("attention(*[torch.randn(12, 48, 64)] * 3)[0]", "z.sum()"),
+    "attention_large": ("attention(*[torch.randn(36, 48, 64)] * 3)[0]", "z.sum()"),
     "triples": ("torch.randn(50, 64)", TRIPLES),
     "triples_other": ("torch.randn(75, 64)", TRIPLES),
     "triples_large": ("torch.randn(150, 64)", TRIPLES),
@@ -76,7 +82,14 @@ def fit(*words):
 
 
 @pytest.mark.parametrize(
-    ("name", "sizes"), [("square", (64, 2048)), ("slices", (500, 1000)), ("pairs", (300, 1200))]
+    ("name", "sizes"),
+    [
+        ("square", (64, 2048)),
+        ("slices", (500, 1000)),
+        ("pairs", (300, 1200)),
+        ("uneven", (700, 2800)),
+        ("attention", (12, 36)),
+    ],
 )
 def test_the_batch_is_found_and_followed_in_both_directions(paths, name, sizes):
     names = name, f"{name}_large"
