@@ -204,6 +204,10 @@ def pairs(before: Sequence[Anatomy], after: Sequence[Anatomy]) -> Iterator[tuple
         yield from ((old, new) for new in after if new.device.partition(":")[0] == kind)
 
 
+def devices_of(old: Anatomy, new: Anatomy) -> str:
+    return " and then ".join(dict.fromkeys((old.device, new.device)))
+
+
 def category_changes(old: Anatomy, new: Anatomy) -> list[Change]:
     sizes = (
         (category, old.by_category.get(category, 0), new.by_category.get(category, 0))

@@ -1,10 +1,12 @@
+import shutil
+
 from tests.gui.programs import LEAKS, WORDS
 
 
 def test_compare_says_that_the_leak_is_gone_and_shows_it_on_a_click(start, recordings):
     user = start(recordings["retained-graph"], recordings["repaired"], compare=True)
     assert user.view.panel == "compare" and user.verdict.startswith("FIXED") and "1 leak gone" in user.verdict
-    assert "retained-graph.h5" in user.readings("holder")
+    assert "repaired.h5" in user.readings("holder")
     assert user.row(user.panel.changes, "activation").values[3] < -20 * LEAKS["retained-graph"][1]
     user.click_row(user.panel.findings, user.row(user.panel.findings, "gone"))
     assert user.view.subject.run.name == "retained-graph.h5" and "global kept" in user.details
@@ -12,6 +14,14 @@ def test_compare_says_that_the_leak_is_gone_and_shows_it_on_a_click(start, recor
     assert user.verdict.startswith("NEW LEAK")
     user.press("Ctrl+Shift+C")
     assert "NEW LEAK" in user.clipboard
+
+
+def test_a_leak_in_a_worker_is_compared_with_the_same_worker_of_the_other_run(start, in_workers, tmp_path):
+    path = in_workers["python-heap"]
+    user = start(path, shutil.copy(path, tmp_path / "again.h5"), compare=True)
+    assert user.verdict.startswith("STILL LEAKS") and user.view.subject.step_noun == "batch"
+    own, other = (curve.points.high.max() for curve in user.lane("holder").lane.curves)
+    assert own == other > 40 * LEAKS["python-heap"][1]
 
 
 def test_the_change_of_the_peak_shows_by_module_and_line_and_swaps(start, recordings):

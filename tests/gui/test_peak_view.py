@@ -57,8 +57,9 @@ def test_the_table_follows_the_cursor_through_the_step_and_back_to_the_peak(star
 def test_go_to_peak_leads_from_a_leak_to_the_whole_of_the_highest_traced_step(start, leaky):
     user = start(leaky.path)
     user.click(user.space.header.peak)
-    assert user.view.panel == "peak"
-    assert user.panel.chart.cells[0].path[0].bytes == leaky.report["anatomy"][0]["bytes"]
+    steps = user.view.subject.run.table("steps", 0)
+    counted = steps["tensor_peak_bytes"][steps["step"] == user.view.step.number].max()
+    assert user.view.panel == "peak" and user.panel.chart.cells[0].path[0].bytes == counted
 
 
 def test_the_controls_of_fit_draw_the_changed_step_and_agree_with_the_command(start, recordings):

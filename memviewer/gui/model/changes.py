@@ -56,7 +56,8 @@ def change_rows(comparison: Comparison, before: Run, after: Run) -> list[Row]:
     live += _section(f"Live tensors{at}, by line", comparison.lines)
     peaks = []
     for old, new in peak.pairs(leading(anatomies(before)), leading(anatomies(after))):
-        title, whole = f"Traced peak on {new.device}, by", Change(new.device, "", old.bytes, new.bytes)
+        title = f"Traced peak on {peak.devices_of(old, new)}, by"
+        whole = Change(new.device, "", old.bytes, new.bytes)
         peaks += _section(f"{title} module", peak.module_changes(old, new), whole)
         peaks += _section(f"{title} line", _line_changes(old, new), whole)
         peaks += _section(f"{title} category", peak.category_changes(old, new), whole)

@@ -28,7 +28,8 @@ _ON_DEVICE = ("tensor_bytes", "saved_bytes")
 def read_lanes(view: View, between: tuple[float, float] | None, points: int, most: int) -> list[Lane]:
     """The main chart, and after it as many of the other lanes as make `most`."""
     reader, lanes = Reader(view.subject, view.axis, between, points), list[Lane]()
-    others = [one for one in view.others[:_MOST_OVERLAID] if view.axis in one.offered_axes]
+    others = [one.like(view.subject) for one in view.others[:_MOST_OVERLAID]]
+    others = [one for one in others if view.axis in one.offered_axes]
     for key in _lane_keys(view):
         lane = _lane(view, reader, key)
         if view.holder is not None and lane.curves and (share := _share(reader, key, view)):

@@ -106,13 +106,14 @@ def _ledger(reader: Reader) -> tuple[dict[str, Points], Floats]:
 def _categories(reader: Reader, total: Points) -> list[Curve]:
     """`total` is known at every step, and its categories only at deep samples.
 
-    Samples from within a step are left out, since looking must not change the curve. The layers include
-    what samples found and `total` lacks, such as weights mapped from a file.
+    Samples from within a step are left out, since looking must not change the curve, unless the run ended
+    there. The layers include what samples found and `total` lacks, such as weights mapped from a file.
     """
     subject = reader.subject
     usage = subject.usage[[subject.run.text(device) == subject.device for device in subject.usage["device"]]]
     sums = np.cumsum([np.maximum(usage[category], 0) for category in CATEGORIES], axis=0)
-    between_steps = np.isin(usage["sample"], subject.samples["sample"][subject.triggered("step")])
+    fatal = subject.triggered("oom") & (subject.samples["step"] >= subject.process.steps)
+    between_steps = np.isin(usage["sample"], subject.samples["sample"][subject.triggered("step") | fatal])
     at_exit = np.isin(usage["sample"], subject.samples["sample"][subject.triggered("exit")])
     before_backward = np.isin(usage["sample"], subject.samples["sample"][subject.triggered("backward")])
     on_trend = trend_samples(between_steps, at_exit, sums[-1]) & ~before_backward

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from memviewer.analysis.common.process_groups import leads
+from memviewer.analysis.common.process_groups import leads, process_name
 from memviewer.common.units import counted, format_bytes
 from memviewer.gui.model.axes import Axes, Axis, Floats
 from memviewer.store.allocator import allocators
@@ -102,6 +102,17 @@ class Subject:
         if (self.live, self._size) == (self.run.live, _size(self.run)):
             return self
         return Subject(*self.key, earlier=self) if keep else Subject(self.run, earlier=self)
+
+    def like(self, other: Subject) -> Subject:
+        """This run's process and device of the same names as the other's, where it has them."""
+        name = process_name(other.process)
+        alike = (one.index for one in (self.process, *self.processes) if process_name(one) == name)
+        key = (
+            self.run,
+            next(alike, self.index),
+            other.device if other.device in self.devices else self.device,
+        )
+        return self if key == self.key else self.kept(key, lambda: Subject(*key))
 
     def _last_step_time(self) -> Floats:
         last = self.process.steps

@@ -128,7 +128,7 @@ def _peak_change(view: View, comparison: Comparison) -> str:
         for old, new in peak.pairs(*(leading(anatomies(run)) for run in view.pair)):
             sizes = format_bytes(old.bytes), format_bytes(new.bytes)
             change = f"stays at {sizes[0]}" if sizes[0] == sizes[1] else "goes from {} to {}".format(*sizes)
-            return f" The traced peak on {new.device} {change}."
+            return f" The traced peak on {peak.devices_of(old, new)} {change}."
     return ""
 
 

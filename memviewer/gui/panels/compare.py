@@ -46,13 +46,16 @@ class Compare(Panel[tuple[Comparison, list[Row]]]):
         self.bar.setVisible(session.state.view.pair is not None)
 
     def _reveal(self, row: Row) -> None:
-        change: FindingChange = row.target
+        self._show(row.target, by_user=True)
+
+    def _show(self, change: FindingChange, by_user: bool) -> None:
         finding, pair = change.finding, self.state.view.pair
         self.session.choose(
             pair and pair[change.after is not None],
             finding.process,
             finding.device,
             lambda view: {**evidence_for(finding, view), "holder": _holder(change), "panel": "compare"},
+            by_user,
         )
 
     def inputs(self, view: View) -> object:
@@ -70,9 +73,9 @@ class Compare(Panel[tuple[Comparison, list[Row]]]):
     def present(self, data: tuple[Comparison, list[Row]]) -> None:
         (comparison, rows), names = data, [run.name for run in self.state.view.pair or ()]
         self.caption.say("Before: {}    After: {}".format(*names))
-        if not self.state.touched:
-            leaks = (change for change in comparison.findings if change.finding.severity == Severity.LEAK)
-            self.state.change(holder=next(map(_holder, leaks), None))
+        leaks = [change for change in comparison.findings if change.finding.severity == Severity.LEAK]
+        if leaks and not self.state.touched:
+            self._show(leaks[0], by_user=False)
         self.findings.fill(
             [finding_row(*each) for each in enumerate(comparison.findings)], "Neither run has a finding."
         )

@@ -47,7 +47,8 @@ class Leaks(Panel[Holders]):
         self.now = Choice("The deep sample to show", state.show_sample)
         self.since = Choice("The deep sample to count growth from", lambda sample: state.go(baseline=sample))
         for choice in (self.now, self.since):
-            choice.setMaximumWidth(150)
+            choice.setMaximumWidth(200)
+        self.scope.hide()
         self.search = search_box("Filter")
         self.search.textChanged.connect(self.holders.filter)
         self.search.textChanged.connect(self.contents.filter)

@@ -179,6 +179,7 @@ class Choice(QComboBox):
             self._options = list(options)
             self.clear()
             self.addItems([literal(text) for text, _ in options])
+        self.setEnabled(bool(options))
         self.setCurrentIndex(next((n for n, (_, value) in enumerate(options) if value == current), -1))
 
 
