@@ -14,6 +14,8 @@ from .nvml import GpuWatch
 
 SHARE = 0.003
 """Of a core, for each kind of reading."""
+_FIRST_GPU_READINGS = 0.2
+"""Seconds of CPU beyond the share. Else loading NVML would put the second reading off past a short run."""
 _REAPING_SECONDS = 1.0
 """The kernel tells others how a process ended only once its parent has asked."""
 
@@ -21,14 +23,15 @@ _REAPING_SECONDS = 1.0
 class Paced:
     """Does a job at an interval, or less often where it would take more than its share."""
 
-    def __init__(self, job: Callable[[], None]) -> None:
-        self._job, self._due = job, 0.0
+    def __init__(self, job: Callable[[], None], free_seconds: float = 0.0) -> None:
+        self._job, self._due, self._free = job, 0.0, free_seconds
 
     def __call__(self, interval: float) -> None:
         if (now := time.monotonic()) >= self._due:
             before = time.thread_time()
             self._job()
-            self._due = now + max(interval, (time.thread_time() - before) / SHARE)
+            cost = time.thread_time() - before - self._free
+            self._due, self._free = now + max(interval, cost / SHARE), max(-cost, 0.0)
 
 
 @dataclass
@@ -47,7 +50,8 @@ class Watcher:
         self._watched: dict[int, _Watched] = {}
         self._private: dict[int, dict[str, float]] = {}
         self._began = time.monotonic()
-        self._gpus, self._gpu_jobs = GpuWatch(), (Paced(self._find_gpus), Paced(self._read_gpus))
+        self._gpus = GpuWatch()
+        self._gpu_jobs = Paced(self._find_gpus), Paced(self._read_gpus, _FIRST_GPU_READINGS)
         self._jobs = Paced(self._adopt_children), Paced(self._read_private), Paced(self._read_usage)
 
     def follow(self, pid: int, born: int, role: str = "main") -> None:

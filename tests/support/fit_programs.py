@@ -11,6 +11,7 @@ import json
 import os
 import random
 import sys
+import time
 
 import torch
 from torch import nn
@@ -170,7 +171,9 @@ def true_peak(train, device, record=None, **arguments):
 
     if record:
         with Recorder(record):
-            return train(device, **arguments)
+            train(device, **arguments)
+            time.sleep(device == "cuda")  # Emulated steps end before the driver's figures have been read.
+        return None
     peak_programs.DEVICE = device
     return peak_programs.true_peak(lambda: train(device, **arguments))
 

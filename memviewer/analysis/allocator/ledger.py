@@ -69,6 +69,8 @@ class Readings(NamedTuple):
     """In use on the device, but not by this process's allocator."""
     outside: Floats
     """The part of that which is this process's."""
+    blur: Floats
+    """By how much both may be too low, since the allocator grew or shrank around the reading."""
 
 
 def _at(series: Series, time: Floats, *, low: bool = False, ahead: int = 0) -> Floats:
@@ -112,7 +114,8 @@ def _at_failures(run: Run, process: int, device: str) -> Readings:
     theirs = capacity.max(initial=0) - _at(free, own.time) - own.low
     before, after = (_at(own._replace(high=theirs), rows["time"], ahead=ahead) for ahead in (0, 1))
     others = np.fmax(before, after)
-    return Readings(rows["step"], rows["time"], capacity, beyond, np.clip(beyond - others, 0, beyond))
+    outside = np.clip(beyond - others, 0, beyond)
+    return Readings(rows["step"], rows["time"], capacity, beyond, outside, np.zeros(len(rows)))
 
 
 def _timed(run: Run, process: int, device: str, between: tuple[float, float] | None, axis: Axis) -> Readings:
@@ -124,7 +127,7 @@ def _timed(run: Run, process: int, device: str, between: tuple[float, float] | N
     free = column("gpu_watch", "free_bytes")
     time = free.time
     if not len(time):
-        return Readings(free.step, time, time, time, time)
+        return Readings(free.step, time, time, time, time, time)
     reserved, peak = column("device_steps", "reserved_bytes"), column("device_steps", "peak_reserved_bytes")
     least = np.minimum(_at(reserved, time, low=True), _at(reserved, time, low=True, ahead=1))
     most = np.fmax(np.maximum(_at(reserved, time), _at(reserved, time, ahead=1)), _at(peak, time, ahead=1))
@@ -137,14 +140,14 @@ def _timed(run: Run, process: int, device: str, between: tuple[float, float] | N
     mostly_sharp = 2 * (blur[usable] == 0).sum() >= usable.sum()
     usable &= blur <= (0 if mostly_sharp else max(BLUR, blur[usable].min()))
     return Readings(
-        *(values[usable] for values in (free.step, time, total, beyond, np.minimum(outside, beyond)))
+        *(values[usable] for values in (free.step, time, total, beyond, np.minimum(outside, beyond), blur))
     )
 
 
 def _device_parts(seen: Readings, time: Floats, reserved: Floats) -> tuple[dict[str, Floats], Floats]:
     """The parts beyond the allocator, from the reading before or else the first; and the capacity."""
     rows = np.maximum(np.searchsorted(seen.time, time, "right") - 1, 0)
-    total, beyond, outside = (np.append(values, np.nan)[rows] for values in seen[2:])
+    total, beyond, outside = (np.append(values, np.nan)[rows] for values in seen[2:5])
     beyond = np.clip(beyond, 0, np.maximum(total - reserved, 0))
     outside = np.minimum(outside, beyond)
     parts = {

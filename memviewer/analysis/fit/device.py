@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from memviewer.analysis.allocator.facts import device_facts, device_rows
-from memviewer.analysis.allocator.ledger import device_total, readings
+from memviewer.analysis.allocator.ledger import BLUR, device_total, readings
 from memviewer.analysis.allocator.model import AllocatorModel, OutOfMemory
 from memviewer.analysis.fit.step import Floats
 from memviewer.analysis.fit.timeline import Timeline
@@ -47,15 +47,17 @@ def room_of(run: Run, process: int, device: str, memory: int | None) -> Room | N
     if capacity is None:
         return None if memory is None else Room(memory, _USUAL_CONTEXT, False, facts.settings)
     driver = capacity - (facts.capacity or capacity)
-    outside = int(seen.beyond[-1]) if len(seen.beyond) else None
+    sharp = seen.blur <= BLUR  # The others would promise room that is not there.
+    outside = int(seen.beyond[sharp][-1]) if sharp.any() else None
     failed = device_rows(run, "ooms", process, device)[-1:]
     failed = failed[(failed["free_bytes"] >= 0) & (failed["reserved_bytes"] >= 0)]
     for free, reserved, limit in failed[["free_bytes", "reserved_bytes", "limit_bytes"]].tolist():
         outside = capacity - min(free + reserved, limit if limit > 0 and memory is None else capacity)
-    if memory is not None and len(own := seen.outside[~np.isnan(seen.outside)]):
+    if memory is not None and len(own := seen.outside[sharp & ~np.isnan(seen.outside)]):
         outside = int(own[-1]) + driver
     if outside is None:
-        return Room(memory or capacity, _USUAL_CONTEXT, False, facts.settings, memory is None)
+        least = 0 if memory else int(seen.beyond.max(initial=0))
+        return Room(memory or capacity, max(least, _USUAL_CONTEXT), False, facts.settings, memory is None)
     return Room(memory or capacity, outside, True, facts.settings, memory is None)
 
 

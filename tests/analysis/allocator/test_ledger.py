@@ -6,6 +6,7 @@ import pytest
 from memviewer.analysis import allocator
 from memviewer.analysis.allocator.ledger import ledger_series
 from memviewer.analysis.diagnosis import diagnose
+from memviewer.analysis.fit.device import room_of
 from memviewer.store.core.memory import MemoryTables
 from memviewer.store.core.run import Run
 from tests.support.gpu import MIB
@@ -55,6 +56,14 @@ def test_no_growth_is_seen_outside_the_allocator_in(kind):
     assert not [finding for finding in diagnose(run) if finding.kind == "native"]
     assert (np.nansum(list(series.parts.values()), axis=0) == TOTAL * MIB).all()
     assert series.parts["outside"][-1] == HEALTHY[kind]["outside"](58) * MIB
+
+
+def test_the_room_for_a_prediction_is_measured_only_while_the_allocator_holds_still():
+    still = room_of(run_of(lambda step: 500), 0, "cuda:0", None)
+    assert (still.bytes, still.outside_is_measured) == ((TOTAL - 800) * MIB, True)
+    # The cache has yet to take 400 MiB of the step's peak when the driver is read.
+    moving = room_of(run_of(lambda step: 500 - 400, mid_step=4000), 0, "cuda:0", None)
+    assert moving.bytes <= still.bytes and not moving.outside_is_measured
 
 
 @pytest.mark.parametrize(("told", "severity"), [(True, "leak"), (False, "warning")])
