@@ -28,7 +28,7 @@ def _section(title: str, changes: Iterable[Change], whole: Change | None = None)
         Row((title, *c[:2]), (f"{c.name}   {c.device}", c.before, c.after, c.delta), aside=len(c.device))
         for c in changes
     ]
-    if whole and (rest := (whole.delta or 0) - sum(row.values[3] or 0 for row in rows)):
+    if rows and whole and (rest := (whole.delta or 0) - sum(row.values[3] or 0 for row in rows)):
         rows.append(Row((title, "rest"), ("the rest", "", "", rest), ink="muted"))
     figures = (whole.before, whole.after, whole.delta) if whole else ("", "", "")
     return [Row(title, (title, *figures), children=rows)] if rows else []
