@@ -19,11 +19,11 @@ STARTS = 5
 CURSOR_MS = 50
 
 
-def timed(action):
+def timed(action, clock=time.process_time):
     """Milliseconds of CPU on all threads, which other programs disturb less than they do the clock."""
-    began = time.process_time()
+    began = clock()
     action()
-    return (time.process_time() - began) * 1000
+    return (clock() - began) * 1000
 
 
 def peak_mib():
@@ -53,8 +53,6 @@ def empty_plots(app):
 
 def measure(path, kind):
     """In a process of its own, so that caches are cold and its peak memory is this file's."""
-    from PySide6.QtCore import QEventLoop
-
     from memviewer.gui.app import application, settle
     from memviewer.gui.model.opening import Request
     from memviewer.gui.preferences import Preferences
@@ -73,12 +71,12 @@ def measure(path, kind):
         space = window.workspace
         state, baseline, floor = space.session.state, empty_plots(app), []
 
-        def frames(action, finish=lambda: settle(window)):
+        def frames(action, finish=lambda: settle(window), clock=time.process_time):
             """The mean, so that the frames that must read from the file count."""
             times = []
             for number in range(FRAMES):
                 floor.append(timed(baseline))
-                times.append(timed(lambda number=number: (action(number), finish())))
+                times.append(timed(lambda number=number: (action(number), finish()), clock))
                 if finish != app.processEvents:
                     settle(window)
             return sum(times) / len(times)
@@ -100,13 +98,8 @@ def measure(path, kind):
             def jump(_):
                 state.move_cursor(random.randrange(int(state.view.extent[1])))
 
-            def map_is_painted():
-                while blocks.picture.moment.event != state.view.cursor:
-                    app.processEvents(QEventLoop.ProcessEventsFlag.WaitForMoreEvents)
-                app.processEvents()
-
             result["move the cursor"] = frames(jump)
-            result["move the cursor, the map alone"] = frames(jump, map_is_painted)
+            result["move the cursor, by the clock"] = frames(jump, clock=time.perf_counter)
             result["draw all lifetimes"] = timed(lambda: (space.show_panel("lifetimes"), settle(window)))
             result["pan or zoom lifetimes"] = frames(navigate, app.processEvents)
         result["baseline"] = median(floor)
@@ -132,12 +125,14 @@ def main():
         missed.extend([work] * verdict.endswith("MISSED"))
         print(f"{work:68} {value:7.1f} / {against:6.1f} {unit:3} {ratio:6.2f}x  {verdict}", flush=True)
 
-    def first_paint(path):
-        return median(measured(path, "open")["first paint"] for _ in range(STARTS))
+    def first_paints(*paths):
+        """In turn, so that all meet the same machine."""
+        rounds = [[measured(path, "open")["first paint"] for path in paths] for _ in range(STARTS)]
+        return map(median, zip(*rounds, strict=True))
 
     with tempfile.TemporaryDirectory() as folder:
         empty = measured("", "none")["memory"]
-        short = first_paint(write_steps(Path(folder, "short.h5"), 1000))
+        short_path = write_steps(Path(folder, "short.h5"), 1000)
         files = {
             "1,000,000 steps": (lambda path: write_steps(path, 10**6), "steps", True),
             "10,000,000 steps": (lambda path: write_steps(path, 10**7), "steps", False),
@@ -147,7 +142,9 @@ def main():
         for name, (write, kind, promised) in files.items():
             path = write(Path(folder, "large.h5"))
             result = measured(path, kind)
-            paint = first_paint(path) if kind == "steps" else result["first paint"]
+            paint = result["first paint"]
+            if kind == "steps":
+                paint, short = first_paints(path, short_path)
             row(
                 f"{name}: first full paint, against 1,000 steps",
                 paint,
@@ -172,8 +169,8 @@ def main():
                         target=target if promised else None,
                     )
             if "blocks" in name:
-                for work, target in (("move the cursor", 1), ("move the cursor, the map alone", None)):
-                    row(f"{name}: {work}, against its target", result[work], CURSOR_MS, target=target)
+                work = "move the cursor, by the clock"
+                row(f"{name}: {work}, against its target", result[work], CURSOR_MS, target=1)
             row(f"{name}: peak memory", result["memory"], empty, "MiB", 3 if promised else None)
             path.unlink()
     return bool(missed)

@@ -180,10 +180,10 @@ def is_recent(track: Track) -> bool:
         return False
     items = track["items"]
     emptied = np.count_nonzero(items[1:] < items[:-1] / 2) > 1
-    if emptied and ages[-1] <= steps[-1] / 2:
-        return True
     usual = np.median(ages[len(ages) // 2 :])
-    return bool(usual <= least.RECENT_STEPS or (usual <= steps[-1] / 10 and not detect(steps, ages, 1).grows))
+    if usual <= least.RECENT_STEPS or ages[-1] > steps[-1] / 2:
+        return bool(usual <= least.RECENT_STEPS)
+    return bool(emptied or (usual <= steps[-1] / 10 and not detect(steps, ages, 1).grows))
 
 
 def _trend(track: Track) -> Trend:
