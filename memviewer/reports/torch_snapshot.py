@@ -16,11 +16,11 @@ from memviewer.store.allocator import ALLOCATED, FREE, PENDING, Allocator, State
 from memviewer.store.allocator.fold import mapped_runs
 from memviewer.store.allocator.ranges import merged_ranges, within
 from memviewer.store.allocator.state import tile, untile
-from memviewer.store.allocator.track import joined
 from memviewer.store.core.memory import unknown_rows
 from memviewer.store.core.run import Run
 from memviewer.store.core.tables import Rows
 from recorder.format.allocator import EXPANDABLE, Action
+from recorder.storage.rows import copied
 
 MOST_EVENTS = 2_000_000
 """For each device, the latest. A pickle takes about 170 bytes an event, and has to be built in memory."""
@@ -72,7 +72,7 @@ def _final_content(allocator: Allocator, state: State) -> Rows:
     ranges = unknown_rows("allocator_events", len(starts))
     ranges["action"], ranges["address"], ranges["size"] = Action.SEGMENT, starts, stops - starts
     ranges["kind"] = ranges["stream"] = 0
-    return joined([ranges, content.compress(content["action"] != Action.SEGMENT)])
+    return copied(ranges, content.compress(content["action"] != Action.SEGMENT))
 
 
 class _Exporter:
@@ -157,7 +157,7 @@ def _bridge(old: Rows, new: Rows, on_cpu: bool) -> Rows:
         return rows
 
     def uncovered(ours: Rows, theirs: Rows) -> Rows:
-        return mapped_runs(joined([ours, acting(theirs, Action.SEGMENT_UNMAP)]))
+        return mapped_runs(copied(ours, acting(theirs, Action.SEGMENT_UNMAP)))
 
     (old_blocks, old_segments, old_runs), (new_blocks, new_segments, new_runs) = parts(old), parts(new)
     gone_segments = only(old_segments, new_segments, "address", "size")
@@ -171,14 +171,12 @@ def _bridge(old: Rows, new: Rows, on_cpu: bool) -> Rows:
         blocks["requested"] = np.where(blocks["requested"] < 0, blocks["size"], blocks["requested"])
     identity = ("address", "size", "requested", "action", "kind")
     gone, added = only(old_blocks, new_blocks, *identity), only(new_blocks, old_blocks, *identity)
-    return joined(
-        [
-            acting(gone, np.where(gone["action"] == Action.BLOCK, Action.FREE, Action.FREE_COMPLETED)),
-            acting(gone_segments, Action.SEGMENT_FREE),
-            acting(uncovered(old_runs, new_runs), Action.SEGMENT_UNMAP),
-            acting(uncovered(new_runs, old_runs), Action.SEGMENT_MAP),
-            acting(added_segments, Action.SEGMENT_ALLOC),
-            acting(added, Action.ALLOC),
-            acting(added[added["action"] == Action.PENDING_BLOCK], Action.FREE_REQUESTED),
-        ]
+    return copied(
+        acting(gone, np.where(gone["action"] == Action.BLOCK, Action.FREE, Action.FREE_COMPLETED)),
+        acting(gone_segments, Action.SEGMENT_FREE),
+        acting(uncovered(old_runs, new_runs), Action.SEGMENT_UNMAP),
+        acting(uncovered(new_runs, old_runs), Action.SEGMENT_MAP),
+        acting(added_segments, Action.SEGMENT_ALLOC),
+        acting(added, Action.ALLOC),
+        acting(added[added["action"] == Action.PENDING_BLOCK], Action.FREE_REQUESTED),
     )

@@ -10,7 +10,7 @@ import numpy.typing as npt
 
 from memviewer.analysis.allocator.facts import device_rows, known
 from memviewer.analysis.allocator.fragmentation import cache_of
-from memviewer.store.allocator import FREE, State
+from memviewer.store.allocator import State
 from memviewer.store.core.run import Axis, Run, Series
 from recorder.format.caching import MIB
 
@@ -209,15 +209,15 @@ def last_ledger(run: Run, process: int, device: str) -> Ledger | None:
 
 def state_ledger(run: Run, process: int, state: State) -> Ledger:
     """The ledger from segments and blocks, which show stranded bytes even with expandable segments."""
-    used, cache = state.blocks[state.blocks["state"] != FREE], cache_of(state)
-    requested = int(np.minimum(used["requested"], used["size"]).sum())
+    # A free block has requested nothing.
+    requested, cache = int(np.minimum(state.blocks["requested"], state.blocks["size"]).sum()), cache_of(state)
     time = np.array([np.inf if state.time is None else state.time])
     beyond, capacity = _device_parts(
         readings(run, process, state.device), time, np.array([state.reserved_bytes], float)
     )
     parts: dict[str, int | None] = {
         "requested": requested,
-        "rounding": int(used["size"].sum()) - requested,
+        "rounding": int(state.segments["used"].sum()) - requested,
         "cached": cache.releasable,
         "stranded": cache.stranded,
         "private": cache.private,

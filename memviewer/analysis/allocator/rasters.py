@@ -15,9 +15,9 @@ import numpy.typing as npt
 from memviewer.store.allocator import Allocator, Trace
 from memviewer.store.allocator.fold import RESERVED_SIGN, Ints, Mask, fold
 from memviewer.store.allocator.lifetimes import Lifetimes
-from memviewer.store.allocator.track import joined
 from memviewer.store.core.run import Run
 from memviewer.store.core.tables import Rows
+from recorder.storage.rows import copied
 
 Floats = npt.NDArray[np.float64]
 Cancelled = Callable[[], bool]
@@ -174,7 +174,7 @@ def _parts(trace: Trace, raster: Raster) -> Iterator[tuple[Rows, tuple[Rows, Int
             segments = state.compress(RESERVED_SIGN[state["action"]] != 0)
         changed = np.flatnonzero(RESERVED_SIGN[events["action"]])
         since = np.concatenate([np.full(len(segments), first), first + changed])
-        rows = joined([segments, events.take(changed)])
+        rows = copied(segments, events.take(changed))
         yield pairing.feed(first, state, events), (rows, since), first, first + len(events)
         segments = fold(rows)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -69,8 +70,9 @@ def moments(view: View) -> tuple[Moment, Moment | None]:
 def layout_at(subject: Subject, moment: Moment) -> State:
     """The map, its side panels and the details all ask for the same moment, so the last two are kept."""
     kept: list[tuple[Moment, State]] = subject.kept("layouts", list)
-    state = next((state for at, state in kept if at == moment), None) or _rebuild(subject, moment)
-    kept[:] = [*[one for one in kept if one[0] != moment][-1:], (moment, state)]
+    with subject.kept("layouts' lock", threading.Lock):
+        state = next((state for at, state in kept if at == moment), None) or _rebuild(subject, moment)
+        kept[:] = [*[one for one in kept if one[0] != moment][-1:], (moment, state)]
     return state
 
 

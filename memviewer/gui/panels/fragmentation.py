@@ -163,18 +163,15 @@ class FragmentationPanel(Panel[tuple[Picture, str]]):
         self.view.present(data[0])
         self.caption.say(data[1])
 
-    def _measure(self, view: View) -> tuple[Fragmentation, Ledger, Moment] | None:
-        if not self.session.jobs.rested():
-            return None
+    def _measure(self, view: View) -> tuple[Fragmentation, Ledger, Moment]:
         (run, process, _), moment = view.subject.key, moment_at(view)
         layout = layout_at(view.subject, moment)
         return fragmentation(run, process, layout), state_ledger(run, process, layout), moment
 
-    def _present_measures(self, data: tuple[Fragmentation, Ledger, Moment] | None) -> None:
-        if data is not None:
-            (measures, ledger, moment), cpu = data, self.state.view.subject.device == "cpu"
-            self.histogram.present(measures, cpu)
-            self.ledger.present(ledger)
-            self.pins.fill(_pin_rows(measures.pins, moment), "No small block pins a large segment.")
-            for widget in (self.ledger, self.pins):
-                widget.setVisible(not cpu)
+    def _present_measures(self, data: tuple[Fragmentation, Ledger, Moment]) -> None:
+        (measures, ledger, moment), cpu = data, self.state.view.subject.device == "cpu"
+        self.histogram.present(measures, cpu)
+        self.ledger.present(ledger)
+        self.pins.fill(_pin_rows(measures.pins, moment), "No small block pins a large segment.")
+        for widget in (self.ledger, self.pins):
+            widget.setVisible(not cpu)

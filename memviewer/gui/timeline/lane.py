@@ -38,6 +38,10 @@ class LaneTrack(Chart):
         self.legend = self._laid_out()
         self.redraw()
 
+    def annotate(self, exact: Mapping[float, Readings]) -> None:
+        self.exact = exact
+        self.viewport().update(0, 0, self.width(), self.legend.height)
+
     def _laid_out(self) -> Legend:
         entries = [
             LegendEntry(c.label, c.colour, c.style, _ROOM.get(c.unit, "~0.00000")) for c in self.lane.curves

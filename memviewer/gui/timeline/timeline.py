@@ -146,8 +146,7 @@ class Timeline(QWidget):
     def _annotate(self, exact: Exact) -> None:
         self._exact = exact
         for key, track in self.tracks.items():
-            track.exact = exact.get(key, {})
-            track.refresh()
+            track.annotate(exact.get(key, {}))
 
     def _failed(self, reason: str) -> None:
         self._present([Lane("failure", "Timeline", empty=reason)])

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from memviewer.store.allocator.track import joined
 from memviewer.store.core.tables import Rows
 from recorder.format.allocator import EXPANDABLE, Action
+from recorder.storage.rows import copied
 
 Ints = npt.NDArray[np.int64]
 Mask = npt.NDArray[np.bool_]
@@ -35,15 +35,17 @@ def fold(rows: Rows) -> Rows:
     More rows can be put behind the result, and the whole folded again.
     """
     action = np.ascontiguousarray(rows["action"])
-    segments = _segments(rows.compress(RESERVED_SIGN[action] != 0))
+    segments = _segments(rows.compress(RESERVED_SIGN.take(action) != 0))
     segments["action"] = Action.SEGMENT
-    alive = _survivors(rows["address"], ACTIVE_SIGN[action])
-    blocks = rows.take(alive)
-    blocks["action"][blocks["action"] == Action.ALLOC] = Action.BLOCK
+    alive = _survivors(rows["address"], ACTIVE_SIGN.take(action))
+    state = np.empty(len(segments) + len(alive), rows.dtype)
+    state[: len(segments)], blocks = segments, state[len(segments) :]
+    rows.take(alive, out=blocks, mode="clip")  # In another mode numpy would fill a copy first.
+    blocks["action"][action[alive] == Action.ALLOC] = Action.BLOCK
     if (action == Action.FREE_REQUESTED).any():
         in_use = np.isin(alive, _survivors(rows["address"], ALLOCATED_SIGN[action]))
         blocks["action"][~in_use] = Action.PENDING_BLOCK
-    return joined([segments, blocks])
+    return state
 
 
 def successors(address: Ints) -> Ints:
@@ -66,7 +68,7 @@ def _segments(rows: Rows) -> Rows:
     if not mapping.any():
         return rows.take(_survivors(rows["address"], RESERVED_SIGN[rows["action"]]))
     expandable = mapping | ((rows["action"] == Action.SEGMENT) & (rows["kind"] & EXPANDABLE != 0))
-    return joined([_segments(rows.compress(~expandable)), mapped_runs(rows.compress(expandable))])
+    return copied(_segments(rows.compress(~expandable)), mapped_runs(rows.compress(expandable)))
 
 
 def mapped_runs(rows: Rows) -> Rows:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from memviewer.store.allocator.fold import ALLOCATED_SIGN, successors
-from memviewer.store.allocator.track import joined
 from memviewer.store.core.tables import Rows
 from recorder.format.allocator import Action
+from recorder.storage.rows import copied
 
 LIFETIME = np.dtype(
     [
@@ -45,7 +45,7 @@ class Lifetimes:
         carried = len(self.open)
         following = successors(np.concatenate([self.open["address"], events["address"][concerned]]))
         following = np.concatenate([following[:carried], following[carried:][allocates]])
-        spans = joined([self.open, new])
+        spans = copied(self.open, new)
         spans["freed"] = following >= carried
         ends = np.append(concerned, len(events))
         spans["died"] = first + ends[np.where(following >= carried, following - carried, -1)]

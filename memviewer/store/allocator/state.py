@@ -91,7 +91,7 @@ def tile(content: Rows) -> tuple[Rows, Rows]:
     used = content.take(live[age])
     start, size = np.ascontiguousarray(used["address"]), np.ascontiguousarray(used["size"])
     segments = _covering(_segments(content.compress(is_segment)), start, start + size)
-    home = np.searchsorted(segments["address"], start, "right") - 1
+    home = _homes(segments, start)
     segments["used"] = np.bincount(home, size, len(segments))
 
     # A gap runs from a segment's start or a block's end to the next block's start or the segment's end.
@@ -100,16 +100,20 @@ def tile(content: Rows) -> tuple[Rows, Rows]:
     gap_start, gap_size = gap_start[gap_stop > gap_start], (gap_stop - gap_start)[gap_stop > gap_start]
 
     blocks = np.repeat(_NO_BLOCK, len(start) + len(gap_start))
-    at = np.arange(len(start)) + np.searchsorted(gap_start, start)
-    free = np.arange(len(gap_start)) + np.searchsorted(start, gap_start, "right")
-    blocks["address"][free], blocks["size"][free] = gap_start, gap_size
-    blocks["segment"][free] = np.searchsorted(segments["address"], gap_start, "right") - 1
+    taken, free = blocks[: len(start)], blocks[len(start) :]
+    free["address"], free["size"], free["segment"] = gap_start, gap_size, _homes(segments, gap_start)
     for name in ("address", "size", "stack", "step", "time"):
-        blocks[name][at] = used[name]
-    blocks["requested"][at] = np.where(used["requested"] < 0, size, used["requested"])
-    blocks["state"][at] = np.where(used["action"] == Action.PENDING_BLOCK, PENDING, ALLOCATED)
-    blocks["segment"][at], blocks["order"][at] = home, age
-    return segments, blocks
+        taken[name] = used[name]
+    taken["requested"] = np.where(used["requested"] < 0, size, used["requested"])
+    taken["state"] = np.where(used["action"] == Action.PENDING_BLOCK, PENDING, ALLOCATED)
+    taken["segment"], taken["order"] = home, age
+    return segments, blocks.take(np.argsort(np.concatenate([start, gap_start]), kind="stable"))
+
+
+def _homes(segments: Rows, addresses: Ints) -> Ints:
+    """The segment of each address. Both are in order."""
+    firsts = np.searchsorted(addresses, segments["address"])
+    return np.repeat(np.arange(len(segments)), np.diff(firsts, append=len(addresses)))
 
 
 def _segments(rows: Rows) -> Rows:

@@ -12,11 +12,14 @@ import numpy as np
 
 from memviewer.store.core.restarts import Restarts
 from memviewer.store.core.tables import Rows, Tables
+from recorder.storage.rows import copied
 
 Key = tuple[int, int]
 """A process, and the text number of a device."""
 
 PIECE = 16_384
+_KEPT_PIECES = 40
+"""About 45 MB. A state of 100,000 blocks and the events after it take 20."""
 
 
 class DeviceRows:
@@ -48,15 +51,7 @@ class DeviceRows:
             self._read(*piece)[max(start - offset, 0) : max(stop - offset, 0)]
             for piece, offset in zip(self._pieces[first:last], self._starts[first:last], strict=False)
         ]
-        return joined(parts)
-
-
-def joined(parts: list[Rows]) -> Rows:
-    """As `np.concatenate`, which copies structured arrays field by field and is several times slower."""
-    if len(parts) == 1:
-        return parts[0]
-    opaque = np.dtype((np.void, parts[0].dtype.itemsize))
-    return np.concatenate([part.view(opaque) for part in parts]).view(parts[0].dtype)
+        return parts[0] if len(parts) == 1 else copied(*parts)
 
 
 T = TypeVar("T", bound=DeviceRows)
@@ -71,7 +66,7 @@ class RowsByDevice(Generic[T]):
         self._seen = 0
         self._lock = threading.Lock()
 
-        @lru_cache(maxsize=16)
+        @lru_cache(maxsize=_KEPT_PIECES)
         def read(key: Key, start: int, stop: int) -> Rows:
             return _only(_read(tables, name, start, stop), key)
 

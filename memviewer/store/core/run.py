@@ -21,6 +21,7 @@ __all__ = ["Axis", "Process", "Run", "Series"]
 
 _T = TypeVar("_T")
 _KEPT_TEXTS = 100_000
+_KEPT_STACKS = 2000
 _KEPT_WINDOWS = 8
 _DEEPEST_STACK = 10_000
 
@@ -58,6 +59,7 @@ class Run:
         """The same whenever this recording is opened, also after it has grown or moved."""
         self._indexes: dict[tuple[str, ...], BlockIndex] = {}
         self._texts: dict[int, str] = {}
+        self._stacks: dict[int, Stack] = {}
         self._derived: dict[Hashable, tuple[Hashable, Any]] = {}
         self._windows: dict[Hashable, RowRange] = {}
 
@@ -103,8 +105,15 @@ class Run:
         return text
 
     def stack(self, number: Any) -> Stack:
+        if (stack := self._stacks.get(number := int(number))) is None:
+            if len(self._stacks) > _KEPT_STACKS:
+                self._stacks = {}
+            stack = self._stacks[number] = self._read_stack(number)
+        return stack
+
+    def _read_stack(self, number: int) -> Stack:
         frames: list[Frame] = []
-        while (number := int(number)) and len(frames) < _DEEPEST_STACK:
+        while number and len(frames) < _DEEPEST_STACK:
             rows = self.tables.read("stacks", number, number + 1).tolist()
             if not rows or rows[0][0] >= number:
                 raise MemviewerError(f"{self.name} is damaged: it refers to a stack that it does not have")
@@ -114,9 +123,14 @@ class Run:
 
     def source(self, file: str) -> dict[int, str]:
         """The recorded lines of a source file, by number."""
-        rows = self.tables.read("sources")
-        numbers = [number for number in np.unique(rows["file"]) if self.text(number) == file]
-        return {line: self.text(text) for _, line, text in rows[np.isin(rows["file"], numbers)].tolist()}
+        lines = self._kept(self._source_lines, "sources").get(file, {})
+        return {line: self.text(text) for line, text in lines.items()}
+
+    def _source_lines(self) -> dict[str, dict[int, int]]:
+        files: dict[str, dict[int, int]] = {}
+        for file, line, text in self.tables.read("sources").tolist():
+            files.setdefault(self.text(file), {})[line] = text
+        return files
 
     def info(self, process: int = -1) -> dict[str, str]:
         """Facts about a process, or about the run."""

@@ -9,12 +9,12 @@ import numpy as np
 
 from memviewer.store.allocator.fold import RESERVED_SIGN, Ints, Mask, by_action, fold, mapped_runs
 from memviewer.store.allocator.ranges import merged_ranges, within
-from memviewer.store.allocator.track import joined
 from memviewer.store.core.memory import unknown_rows
 from memviewer.store.core.tables import Rows
 from memviewer.store.snapshots.sizes import Spans, true_sizes
 from recorder.format.allocator import EXPANDABLE, SMALL, STATE_INTERVAL, Action
 from recorder.format.caching import LARGE_SEGMENT, SMALL_BLOCK, SMALL_SEGMENT, Settings
+from recorder.storage.rows import copied
 
 # What is at an address before and after a row. A row of the final state needs it and leaves nothing.
 _NOTHING, _PRESENT, _PENDING = 0, 1, 2
@@ -71,7 +71,7 @@ def rewind(events: Rows, final: Rows, settings: Settings | None) -> Rows:
     is_run = is_segment & (final["kind"] & EXPANDABLE != 0)
     action = np.ascontiguousarray(events["action"])
     mapping = np.flatnonzero((action == Action.SEGMENT_MAP) | (action == Action.SEGMENT_UNMAP))
-    ranges = joined([final.compress(is_run), events.take(mapping)])
+    ranges = copied(final.compress(is_run), events.take(mapping))
     starts, stops = merged_ranges(ranges["address"], ranges["address"] + ranges["size"], 0)
 
     def is_mapped(address: Ints) -> Mask:
@@ -82,13 +82,13 @@ def rewind(events: Rows, final: Rows, settings: Settings | None) -> Rows:
         events, action, final.compress(~is_segment), settings, segment_ends, is_mapped
     )
     runs = _runs(events, mapping, final.compress(is_run), address, size)
-    return joined([segments, runs, blocks])
+    return copied(segments, runs, blocks)
 
 
 def _segments(events: Rows, action: Ints, final: Rows) -> tuple[Rows, Spans]:
     """The ordinary segments before the events, and where and when any segment ended."""
     at = np.flatnonzero((action == Action.SEGMENT_ALLOC) | (action == Action.SEGMENT_FREE))
-    rows = joined([events.take(at), final])
+    rows = copied(events.take(at), final)
     lives = _lives(rows["action"], rows["address"], rows["size"], "segment")
     rows["kind"][: len(at)] = np.where(rows["size"][: len(at)] == SMALL_SEGMENT, SMALL, 0)
     for name in ("kind", "pool", "stack"):
@@ -134,7 +134,7 @@ def _blocks(
     older = np.flatnonzero(spans.born < 0)
     first = lives.first[older]
     freed = first < len(at)
-    initial = joined([final.take(first[~freed] - len(at)), events.take(at[first[freed]])])
+    initial = copied(final.take(first[~freed] - len(at)), events.take(at[first[freed]]))
     pending = _BEFORE[initial["action"]] == _PENDING
     _as_state(initial, Action.BLOCK)["action"][pending] = Action.PENDING_BLOCK
     return initial, spans.address, size
@@ -156,7 +156,7 @@ def _runs(events: Rows, at: Ints, final: Rows, block_address: Ints, block_size: 
     events[at] = rows
     grown = int((RESERVED_SIGN[rows["action"]] * rows["size"]).sum())
     rows["action"] = Action.SEGMENT_MAP + Action.SEGMENT_UNMAP - rows["action"]
-    initial = mapped_runs(joined([final, np.ascontiguousarray(rows[::-1])]))
+    initial = mapped_runs(copied(final, np.ascontiguousarray(rows[::-1])))
     if initial["size"].sum() + grown != final["size"].sum():
         raise Inconsistent("a range is mapped twice or unmapped twice")
     return _as_state(initial, Action.SEGMENT)
@@ -192,7 +192,7 @@ def with_states(content: Rows, events: Rows, final: Rows) -> list[Rows]:
         opening["action"] = Action.RESTATE if parts else Action.BEGIN
         stretch = events[start : start + max(STATE_INTERVAL, 2 * len(content))]
         parts += [opening, content, stretch]
-        content = fold(joined([content, stretch]))
+        content = fold(copied(content, stretch))
         start += len(stretch)
     if not all(map(np.array_equal, _reserved_ranges(content), _reserved_ranges(final))):
         raise Inconsistent("they leave other address ranges reserved")

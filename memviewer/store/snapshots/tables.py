@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from memviewer.store.allocator.fold import Ints
-from memviewer.store.allocator.track import joined
 from memviewer.store.core.memory import MemoryTables, dtype, unknown_rows
 from memviewer.store.core.run import Run
 from memviewer.store.core.tables import Rows
@@ -25,6 +24,7 @@ from memviewer.store.snapshots.rewind import Inconsistent, check_layout, rewind,
 from recorder.format.allocator import EXPANDABLE, SMALL, Action
 from recorder.format.caching import Settings
 from recorder.runtime.frames import is_user_file
+from recorder.storage.rows import copied
 
 _LARGEST_ADDRESS, _LARGEST_SIZE = 1 << 62, 1 << 44
 _PYTHON = re.compile(r"\.py$|^<(stdin|ipython-input)")
@@ -201,7 +201,7 @@ class _Builder:
     def _add_sample(self, final: Rows, device: str) -> None:
         opening = self._rows(device, 1)
         opening["action"] = Action.RESTATE
-        content = joined([opening, final])
+        content = copied(opening, final)
         rows = unknown_rows("allocator_samples", len(content))
         for name in set(dtype("allocator_samples").names or ()) & set(content.dtype.names or ()):
             rows[name] = content[name]
@@ -210,7 +210,7 @@ class _Builder:
 
     def finish(self) -> None:
         if self._parts:
-            self.tables.extend("allocator_events", joined(self._parts))
+            self.tables.extend("allocator_events", copied(*self._parts))
         end = {
             "process": 0,
             "time": max(self._times, default=None),
