@@ -17,7 +17,7 @@ from tests.support.cli import memviewer, record
 from tests.support.fits import REAL_BLOCKS, real_trials, trials
 from tests.support.gpu import gpu_environment, machine
 
-SEEDS = range(100, 140)
+SEEDS = range(140, 180)
 LONG_STEP = """
     import torch
     from torch import nn

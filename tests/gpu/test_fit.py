@@ -29,6 +29,14 @@ def test_predictions_are_near_real_second_runs_and_their_ranges_hold(tmp_path):
     assert sum(one.in_range for one in found) >= 0.95 * len(found)
 
 
+@pytest.mark.parametrize("sizes", [(900, 2500), (2500, 900)])
+def test_the_buffer_for_the_gradient_of_a_bias_comes_and_goes_with_the_batch(tmp_path, sizes):
+    path, (recorded, asked) = tmp_path / "run.h5", sizes
+    jobs = [PERCEPTRON | {"batch_size": recorded, "record": str(path)}, PERCEPTRON | {"batch_size": asked}]
+    _, truth = run_jobs(tmp_path, "cuda", jobs, gpu_environment())
+    assert fit(path, "--batch-size", asked)["peak_bytes"] == pytest.approx(truth, rel=0.015)
+
+
 @pytest.mark.parametrize(("model", "size"), [(TRANSFORMER, 8), (PERCEPTRON, 2000)])
 def test_the_largest_batch_runs_and_one_15_percent_larger_does_not(tmp_path, model, size):
     path = tmp_path / "run.h5"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from memviewer.analysis.allocator.facts import device_facts
-from memviewer.analysis.fit import autocast, checkpointing, optimizers, scaling, unfinished
+from memviewer.analysis.fit import autocast, bias_sums, checkpointing, optimizers, scaling, unfinished
 from memviewer.analysis.fit.batch_size import BatchSize, at_failure, infer_batch_size, stated_batch_size
 from memviewer.analysis.fit.device import Room, replay, room_of
 from memviewer.analysis.fit.recordings import Baseline, RecordedSteps
@@ -161,6 +161,8 @@ class Predictor:
             raise NotPredictable("the step's operators are hidden, as by torch.compile; record it uncompiled")
 
     def _rewritten(self, steps: Steps, blocks: Rows, changes: Changes) -> Rows:
+        if steps.device != CPU:
+            blocks = bias_sums.with_staging(steps, blocks)
         if changes.bf16:
             blocks = autocast.with_autocast(steps, blocks)
         if changes.checkpoint:
@@ -207,7 +209,7 @@ class Predictor:
         if self.recorded.device == CPU:
             # Depending on the processor, a product in bfloat16 takes a float32 buffer of a weight's size.
             return float(timeline.steps.parameters["bytes"][:, LIKELY].max(initial=0)) * changes.bf16
-        # A sum over many rows, as for a bias's gradient, stages its partial sums in a buffer.
+        # Other sums over many rows than those for a bias also stage their parts in a buffer.
         gradients = sizes[
             of_category(timeline.blocks, Category.TEMPORARIES) & (timeline.blocks["power"][:, LIKELY] > 0)
         ]

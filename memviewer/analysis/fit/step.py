@@ -39,6 +39,7 @@ BLOCK = np.dtype(
         ("origin", "f8"),  # when the forward call ended that made it, or whose backward did; else -1
         ("freed_by", "f8"),  # the same for the backward that freed it
         ("elements", "i8"),  # 0 for memory that is no tensor
+        ("summed", "i4", 2),  # for the buffer of a sum, the rows and columns that it serves
         ("item_bytes", "i1"),
         ("category", "i1"),
         ("phase", "i1"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from memviewer.analysis.fit.bias_sums import staging_bytes
 from memviewer.analysis.fit.step import HIGH, LIKELY, LOW, PASSING, Floats, Steps, of_category
 from memviewer.analysis.peak.traces import CPU
 from memviewer.store.core.tables import Rows
@@ -26,12 +27,16 @@ class Timeline:
         self.passes = of_category(self.blocks, *PASSING)
         self._signs = np.where(self.allocates, 1.0, -1.0)
         self._bytes, self._power = (np.ascontiguousarray(self.blocks[name].T) for name in ("bytes", "power"))
+        self._staging = np.flatnonzero(self.blocks["summed"][:, 0])
 
     def sizes(self, ratio: float, case: int = LIKELY) -> Floats:
         """Of each block, with a batch that is `ratio` times the recorded one."""
         # In a smaller batch it is the highest power that gives the lowest size.
         power = self._power[case if ratio >= 1 else HIGH + LOW - case]
         sizes: Floats = self._bytes[case] if ratio == 1 else self._bytes[case] * ratio**power
+        if ratio != 1:
+            rows, columns = self.blocks["summed"][self._staging].T.astype(float)
+            sizes[self._staging] = staging_bytes(rows * ratio ** power[self._staging], columns, case)
         return sizes if self.steps.device == CPU else np.ceil(sizes / ALIGNMENT) * ALIGNMENT
 
     def levels(self, sizes: Floats) -> Floats:
