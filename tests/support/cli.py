@@ -26,7 +26,7 @@ def environment(**extra):
     return {name: str(value) for name, value in {**env, **extra}.items() if value is not None}
 
 
-def execute(*command, cwd=None, env=None, input=None, code=0):
+def execute(*command, cwd=None, env=None, input=None, code=0, timeout=PATIENCE):
     """Run a program and check its exit code, unless `code` is None. `env` adds to `environment()`."""
     done = subprocess.run(
         [str(word) for word in command],
@@ -36,7 +36,7 @@ def execute(*command, cwd=None, env=None, input=None, code=0):
         capture_output=True,
         encoding="utf-8",
         errors="replace",
-        timeout=PATIENCE,
+        timeout=timeout,
     )
     assert code in (None, done.returncode), f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
     return done

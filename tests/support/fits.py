@@ -38,10 +38,10 @@ class Trial(NamedTuple):
         return self.prediction.low_bytes <= self.truth <= self.prediction.high_bytes
 
 
-def run_jobs(folder, device, jobs, env=None, programs="fit_programs"):
+def run_jobs(folder, device, jobs, env=None, programs="fit_programs", **how):
     """The true peak of each job. It is None for one that is recorded, or runs out of memory."""
     env = (env or {}) | {"PYTHONPATH": ROOT}
-    done = python("-m", f"tests.support.{programs}", device, json.dumps(jobs), cwd=folder, env=env)
+    done = python("-m", f"tests.support.{programs}", device, json.dumps(jobs), cwd=folder, env=env, **how)
     return json.loads(done.stdout.splitlines()[-1])
 
 
@@ -93,7 +93,7 @@ REAL_QUESTIONS = (
     {"bf16": True},
     {"optimizer": "sgd"},
     {"optimizer": "adam"},
-    {"batch_size": 8, "checkpoint": True, "bf16": True},
+    {"batch_size": 8, "checkpoint": True},
 )
 
 
@@ -102,8 +102,9 @@ def real_trials(folder, name, questions=REAL_QUESTIONS):
     path, model = Path(folder, f"{name}.h5"), {"name": name}
     if not path.with_suffix(".json").exists():
         jobs = [model | one for one in ({"record": str(path)}, *questions)]
+        # With no instructions for bfloat16, a processor takes many minutes.
         path.with_suffix(".json").write_text(
-            json.dumps(run_jobs(folder, "cpu", jobs, None, "peak_models")[1:])
+            json.dumps(run_jobs(folder, "cpu", jobs, None, "peak_models", timeout=None)[1:])
         )
     with open_run(str(path)) as run:
         predictor, truths = Predictor(run), json.loads(path.with_suffix(".json").read_text())
