@@ -9,6 +9,7 @@ from PySide6.QtCore import QByteArray, QSettings
 from PySide6.QtWidgets import QWidget
 
 from memviewer.gui.widgets.controls import Splitter
+from recorder.format.masking import masked
 
 _MOST_RECENT = 8
 
@@ -70,10 +71,10 @@ class Preferences:
 
     @property
     def command(self) -> tuple[str, str]:
-        """The last that was recorded, and its folder."""
+        """The last that was recorded, and its folder. One with a credential is not kept."""
         return str(self._get("command") or ""), str(self._get("folder") or os.getcwd())
 
     @command.setter
     def command(self, both: tuple[str, str]) -> None:
-        self._set("command", both[0])
+        self._set("command", both[0] if masked(both[0]) == both[0] else "")
         self._set("folder", both[1])

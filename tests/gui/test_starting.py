@@ -51,6 +51,17 @@ def test_a_command_is_recorded_in_its_folder_with_its_output_in_sight(start, tmp
     assert (folder / "run.h5").read_text() == "an earlier recording"
 
 
+def test_a_command_is_remembered_unless_it_has_a_credential(start, tmp_path):
+    for command, kept in (
+        ("SEED=1 python train.py", True),
+        ("WANDB_API_KEY=8f3a9c1d7e python train.py", False),
+    ):
+        user = start()
+        record(user, command, tmp_path / "gone")
+        user.window.close()
+        assert start().window.welcome.command.text() == command * kept
+
+
 def test_a_command_that_cannot_start_is_refused_in_words(start, tmp_path):
     user = start()
     for command, folder, words in (

@@ -18,15 +18,20 @@ from pathlib import Path
 from memviewer.common.errors import MemviewerError
 from memviewer.common.plain_text import printable
 from memviewer.store.local import files
+from recorder.format.masking import masked
 
 _TAIL_BYTES = 64 << 10
+_SETTING = re.compile(r"\w+=")
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 class Program:
     """It has a session of its own and writes to a file, so that training outlives the window."""
 
-    def __init__(self, title: str, command: str, words: Sequence[str], folder: str) -> None:
+    def __init__(
+        self, title: str, command: str, words: Sequence[str], folder: str, settings: Sequence[str] = ()
+    ) -> None:
+        """`settings` are of the form NAME=value. As arguments, other users could read them."""
         self.title, self.attaches = title, command == "attach"
         self._asked_to_stop = False
         home = Path(folder.strip() or ".").expanduser().absolute()
@@ -44,7 +49,11 @@ class Program:
                 self._process = subprocess.Popen(
                     [sys.executable, "-m", "memviewer", command, "-o", self.recording, *words],
                     cwd=home,
-                    env={**os.environ, "PYTHONUNBUFFERED": "1"},
+                    env={
+                        **os.environ,
+                        "PYTHONUNBUFFERED": "1",
+                        **dict(one.split("=", 1) for one in settings),
+                    },
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
@@ -85,12 +94,12 @@ def record(command: str, folder: str) -> Program:
         words = shlex.split(command)
     except ValueError as error:
         raise MemviewerError(f"The command cannot be read: {str(error).lower()}") from None
+    settings = list(itertools.takewhile(_SETTING.match, words))
+    words = [os.path.expanduser(word) for word in words[len(settings) :]]
     if not words:
         raise MemviewerError("Type the command that starts your program, such as: python train.py")
-    if words[:2] == ["memviewer", "run"]:
-        return Program(command, "run", words[2:], folder)
-    setting = ["env"] * bool(re.match(r"\w+=", words[0]))
-    return Program(command, "run", ["--", *setting, *map(os.path.expanduser, words)], folder)
+    words = words[2:] if words[:2] == ["memviewer", "run"] else ["--", *words]
+    return Program(masked(command), "run", words, folder, settings)
 
 
 def attach(pid: int, inject: bool, folder: str) -> Program:
