@@ -29,17 +29,21 @@ def _find_young() -> memoryview | None:
     """Find the young generation's threshold and count, which follow its list head in memory."""
     if interpreter.getsizeof([]) - [].__sizeof__() != 2 * _POINTER:
         return None  # A free-threaded build has no such header.
+    # Another thread or a collection may spoil a try.
+    return next(filter(None, (_try_to_find_young() for _ in range(100))), None)
+
+
+def _try_to_find_young() -> memoryview | None:
+    """A function of its own, since objects left from an earlier try would lower the count as they die."""
     # Made first, or it would be the newest object. Its item 0 is the second word of memory.
     words = ctypes.cast(_POINTER, ctypes.POINTER(ctypes.c_size_t))
-    for _ in range(100):  # Another thread or a collection may spoil a try.
-        newest: list[None] = []
-        head = words[id(newest) // _POINTER - 3] & ~3
-        pair = memoryview((ctypes.c_int * 2).from_address(head + 2 * _POINTER)).cast("B").cast("i")
-        before, more = pair[COUNT], (set[None](), set[None]())
-        rose = pair[COUNT] >= before + len(more)
-        if rose and pair[THRESHOLD] == gc.get_threshold()[0] and abs(pair[COUNT] - gc.get_count()[0]) <= 1:
-            return pair
-    return None
+    newest: list[None] = []
+    head = words[id(newest) // _POINTER - 3] & ~3
+    pair = memoryview((ctypes.c_int * 2).from_address(head + 2 * _POINTER)).cast("B").cast("i")
+    before, more = pair[COUNT], (set[None](), set[None]())
+    rose = pair[COUNT] >= before + len(more)
+    agrees = pair[THRESHOLD] == gc.get_threshold()[0] and abs(pair[COUNT] - gc.get_count()[0]) <= 1
+    return pair if rose and agrees else None
 
 
 _found = _find_young()

@@ -32,8 +32,8 @@ def staging_bytes(rows: Floats, columns: Floats, case: int) -> Floats:
 
 def with_staging(steps: Steps, blocks: Rows) -> Rows:
     """Gives each such buffer its `summed` shape, and adds an empty one where the batch was too small."""
-    products = steps.named(blocks["kernel"], operators.PRODUCTS) & steps.is_forward(blocks)
-    products = taken(blocks, products & (blocks["elements"] > 0))
+    is_product = steps.named(blocks["kernel"], operators.PRODUCTS) & steps.is_forward(blocks)
+    products = taken(blocks, is_product & (blocks["elements"] > 0))
     if not len(products):
         return blocks
     products = taken(products, np.argsort(products["origin"], kind="stable"))
