@@ -20,13 +20,14 @@ from recorder.journal import spool
 from tests.support.cli import environment, wait_until
 
 LOOP = """
-import mmap, os, struct, sys, time
+import mmap, os, sys, time
 from recorder.journal import Journal, appending
 from recorder.launch.writer_process import start_writer
 
 output, steps, pause = sys.argv[1], int(sys.argv[2]), float(sys.argv[3])
 with open(sys.argv[4], "r+b") as file:
     shared = mmap.mmap(file.fileno(), 16)  # steps done; an order to stop
+done = memoryview(shared).cast("q")  # struct.pack_into writes zeros first, and a kill could leave those
 appending.SEGMENT_BYTES = 20_000
 appending.BACKLOG_BYTES = int(os.environ.get("BACKLOG", appending.BACKLOG_BYTES))
 appending.RETRY_SECONDS = 0.05
@@ -39,7 +40,7 @@ for step in range(1, steps + 1):
     if step % 50 == 0:
         journal.write({"phases": [{"step": step, "name": f"phase {step}"}]})
     add(step, time.time(), step * 7)
-    struct.pack_into("q", shared, 0, step)
+    done[0] = step
     if shared[8]:
         break
     if step % 10 == 0:
@@ -150,7 +151,7 @@ def kill_at_random(folder, seed, moment, victim):
             loop.stop()
     wait_until(lambda: not spool.writer_is_alive(str(claim)))  # a dying process may close its pipes first
     with open_run(output) as run:
-        assert checked_steps(run) - loop.steps in (0, 1)
+        assert checked_steps(run) - loop.steps in (0, 1), (checked_steps(run), loop.steps)
         assert not run.live
         (ended,) = (process.ended for process in run.processes())
         assert ended in (
@@ -158,7 +159,7 @@ def kill_at_random(folder, seed, moment, victim):
         )
     recover(str(output))
     with open_run(output) as run:
-        assert checked_steps(run) - loop.steps in (0, 1)
+        assert checked_steps(run) - loop.steps in (0, 1), (checked_steps(run), loop.steps)
         assert (run.warnings, run.processes()[0].ended) == ([], ended)
     assert not claim.exists() and not writers_of(output)
     return state

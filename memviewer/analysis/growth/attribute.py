@@ -91,8 +91,10 @@ class Attribution:
         whole = _slope(x, np.interp(x, pool.x, pool.y))
         claimed = _slope(x, self._sizes(pool, explained, x))
         # A tensor made from an array is in the heap, and a holder's tensors may be on several devices.
+        # What is released again has a slope only by chance, which must not clear another pool's growth.
+        lasting = [track for track in explained if track not in self._released]
         for other in (other for other in self._held if other is not pool):
-            theirs = _slope(x, self._sizes(other, explained, x))
+            theirs = _slope(x, self._sizes(other, lasting, x))
             surplus = theirs - max(_slope(x, np.interp(x, other.x, other.y)), 0)
             claimed += min(max(surplus, 0), max(whole - claimed, 0))
         return min(whole - claimed, pool.trend.rate) if claimed else pool.trend.rate

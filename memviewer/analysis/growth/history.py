@@ -165,6 +165,14 @@ class History:
                 table, column, index, device, between=times, axis="time", points=_MOST_POINTS
             )
         x, firsts = self.places(series.step, series.time)
+        # A counter that is not read at every step may be in the last row and not in the last step's own.
+        if (
+            self.has_own_steps
+            and len(x)
+            and x[-1] == steps
+            and series.time[firsts[-1]] > self._step_times[1][-1]
+        ):
+            x, firsts = x[:-1], firsts[:-1]
         return x, series.low[firsts]
 
     def sampled(self, column: str) -> tuple[Floats, Floats]:

@@ -11,6 +11,7 @@ from memviewer.reports.content import Report
 from memviewer.store import open_run
 from tests.support.cli import record
 from tests.support.forked import record_all
+from tests.support.generated import program
 
 pytestmark = pytest.mark.full
 
@@ -74,6 +75,11 @@ LEAKS = {
         UNNAMED + "\nreplay.append(torch.ones(2, 256, 64))",
         [(None, BATCH)],
     ),
+    "native_beside_data_that_is_freed_at_the_end": (
+        "data = np.ones(2 << 20)",
+        "ctypes.CDLL(None).calloc(1, 100_000)",
+        [(None, 100_000)],
+    ),
     "two_kinds_in_one_object": (
         "box = types.SimpleNamespace(rows=[], frames=[])",
         "box.rows.append(np.ones((2, 8192))[0, :2]); box.frames.append(x)",
@@ -96,6 +102,10 @@ LEAKS = {
     ),
     "items_of_an_unnamed_data_set": (PAGES, "", [("Pages object.rows[*]['image']", 2 * BATCH)]),
 }
+STEPS = {
+    "items_of_an_unnamed_data_set": "itertools.islice(Pages(), 100)",
+    "native_beside_data_that_is_freed_at_the_end": "range(400)",  # By then not every step reads the heap.
+}
 OTHERS = {
     "cannot_fit": (
         "ram = os.sysconf('SC_PHYS_PAGES') * os.sysconf('SC_PAGE_SIZE')\n"
@@ -115,7 +125,7 @@ def runs(tmp_path_factory):
         name: LOOP.format(
             setup=setup,
             body=textwrap.indent(body, "    "),
-            steps="itertools.islice(Pages(), 100)" if setup == PAGES else "range(100)",
+            steps=STEPS.get(name, "range(100)"),
         )
         for name, (setup, body, *_) in (LEAKS | OTHERS).items()
     }
@@ -150,6 +160,13 @@ def test_the_shares_of_a_pool_and_its_remainder_sum_to_its_growth(runs):
         assert sum(account.shares.values()) + account.remainder == pytest.approx(
             account.pool.trend.rate, abs=1
         )
+
+
+def test_an_array_that_is_replaced_at_random_sizes_does_not_clear_lost_tensors(tmp_path):
+    script, leak = program(263, True)
+    assert "Py_IncRef" in script and "image = np.ones(random" in script
+    with open_run(str(record_all(tmp_path, {"lost": script})["lost"])) as run:
+        assert [one.bytes_per_step for one in leaks_of(run)] == [pytest.approx(leak.rate, rel=0.25)]
 
 
 def test_growth_with_no_holder_has_its_own_line(runs):
