@@ -138,6 +138,15 @@ def with_optimizer(steps: Steps, blocks: Rows, name: str) -> Rows:
     return copied(blocks, *added, *(update_blocks(steps, optimizer, sizes, at) for at in updates))
 
 
+def as_a_later_step(steps: Steps, blocks: Rows) -> Rows:
+    """The first step makes the optimizer's state at its end. If only it was traced, move that up."""
+    if not steps.trace.from_start or len(_updates(steps)) != 1:
+        return blocks
+    blocks = copied(blocks)
+    blocks["born"][of_category(blocks, Category.OPTIMIZER) & np.isinf(blocks["died"])] = -1
+    return blocks
+
+
 def with_accumulation(steps: Steps, blocks: Rows) -> Rows:
     """From the second small batch on the gradients exist all along, and each new one is added and freed."""
     blocks = copied(blocks)

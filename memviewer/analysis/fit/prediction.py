@@ -171,7 +171,11 @@ class Predictor:
             blocks = optimizers.with_optimizer(steps, blocks, changes.optimizer)
         if changes.accumulate:
             blocks = optimizers.with_accumulation(steps, blocks)
-        return blocks if steps.failure is None else unfinished.completed(steps, blocks, changes.optimizer)
+        if steps.failure is not None:
+            return unfinished.completed(steps, blocks, changes.optimizer)
+        # Where a later step went higher, the state is already in the untraced bytes.
+        went_on = self.recorded.step_count > 1 and not self.recorded.untraced_bytes
+        return optimizers.as_a_later_step(steps, blocks) if went_on else blocks
 
     def ratio(self, changes: Changes) -> float:
         if changes.batch_size is None:

@@ -84,6 +84,7 @@ class RecordedSteps:
             raise NotPredictable(f"{run.name} has no step to change: {reason or 'it holds no traced step'}")
         _, traced_peak, self.process, self.device, process = max(peaks, key=lambda peak: peak[:2])
         self.run, self.place, ended = run, (self.process, self.device), process.ended
+        self.step_count = process.steps
         traces = [_thinned(one, self.device) for one in by_process[process] if self.device in one.devices]
         failure, stacks = self._failure(traces[-1]) if ended != Ending.EXIT else None, StackIndex(run)
         every = [Steps(one, self.device, stacks, failure if one is traces[-1] else None) for one in traces]

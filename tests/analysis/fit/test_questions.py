@@ -102,6 +102,27 @@ def test_the_batch_is_found_and_followed_in_both_directions(paths, name, sizes):
         assert prediction.low_bytes <= truth <= prediction.high_bytes
 
 
+def test_the_optimizers_state_counts_in_the_passes_when_only_the_first_step_was_traced(tmp_path):
+    script = """
+        import torch
+        from recorder.probes import traced_steps
+        traced_steps._STEP_ENDS = 1  # as when the first step takes all the time that a trace may
+        model = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(8)))
+        optimizer = torch.optim.Adam(model.parameters())
+        for step in range(3):
+            model(torch.randn({size}, 512)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    """
+    scripts = {
+        "small": script.format(size=24),
+        "large": script.format(size=1200).replace("ENDS = 1", "ENDS += 0"),
+    }
+    paths = record_all(tmp_path, scripts)
+    answer = fit(paths["small"], "--batch-size", 1200)
+    assert answer["peak_bytes"] == pytest.approx(peak_of(paths["large"]), rel=0.05)
+
+
 def test_a_second_recording_measures_what_shapes_cannot_show(paths):
     answer = fit(paths["triples"], paths["triples_other"], "--batch-size", 150)
     assert answer["peak_bytes"] == pytest.approx(peak_of(paths["triples_large"]), rel=0.01)
