@@ -46,11 +46,11 @@ class Look(NamedTuple):
 
 
 def follow(path):
-    """Looks at the window every 50 ms, whatever it is doing, until the run has ended."""
+    """Looks at the window's lanes every 50 ms, whatever it is doing, until the run has ended."""
     app, window, looks, frames = application(), Window(Preferences(None)), [], set()
     window.resize(1600, 900)
     window.show()
-    window.open(Request((str(path),)))
+    window.open(Request((str(path),), "timeline"))
 
     def look():
         space = window.workspace
@@ -85,7 +85,7 @@ def main():
         with subprocess.Popen(
             [*MEMVIEWER, "run", script.name], cwd=folder, env=environment(), stderr=subprocess.DEVNULL
         ):
-            wait_until(path.exists)
+            wait_until(Path(folder, "run.h5.journal").exists)
             looks = follow(path)
     print("             steps  lag, median     95%   worst    memory  UI a frame  all threads")
     rows = []
