@@ -19,6 +19,7 @@ STEPS, SLOW_STEPS = 60, 20
 DIRECT, NEIGHBOUR, PRIVATE, PINNED = 48 * MIB, 100 * MIB, 40 * MIB, 8 * MIB
 
 # The third device is visible and never used. Steps after the first 20 follow each other at full speed.
+# The ledger drops a reading from while the allocator grew, so the waits follow the largest batch.
 TRAINING = """
     def train(reset_peaks=False, recorded=False):
         first, second = torch.nn.Linear(512, 1024).to("cuda:0"), torch.nn.Linear(1024, 64).to("cuda:1")
@@ -39,7 +40,7 @@ TRAINING = """
             if reset_peaks:
                 torch.cuda.reset_peak_memory_stats(0), torch.cuda.reset_peak_memory_stats(1)
             if recorded and step < 20:
-                wait_for_nvml(2) if step % 8 == 3 else time.sleep(0.02)
+                wait_for_nvml(2) if 8 <= step < 15 else time.sleep(0.02)
         return pool, pinned, optimizer
 """
 RECORDED = """
@@ -119,9 +120,9 @@ def test_allocated_reserved_and_peak_bytes_are_torchs_own_at_every_step(runs, in
 def test_the_ledger_matches_what_the_driver_handed_out(runs, index, outside, others):
     series = ledger_series(runs.run, 0, f"cuda:{index}")
     steps, rows = np.unique(series.step, return_index=True)
-    rows = rows[steps > 4]  # the first reading of NVML that the program waited for
+    rows = rows[steps > 9]  # the first reading of NVML that the program waited for
     parts = {name: values[rows] for name, values in series.parts.items()}
-    assert len(rows) >= SLOW_STEPS - 4
+    assert len(rows) == STEPS - 9
     assert set(parts["outside"]) == {CONTEXT + outside}
     assert set(parts["others"]) == {DRIVERS_OWN + others}
     assert parts["free"].tolist() == [runs.untouched[n - 1][index]["free"] for n in series.step[rows]]

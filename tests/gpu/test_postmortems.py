@@ -113,7 +113,9 @@ def test_settings_are_not_judged_by_steps_that_lack_the_failure(validation):
 
 
 def test_the_peak_note_adds_up_and_leaves_out_a_model_that_only_passed_through_the_cpu(validation):
-    (note,) = [finding for finding in validation.findings if finding["severity"] == "note"]
+    (note,) = [
+        finding for finding in validation.findings if finding["severity"] == "note" and finding["figures"]
+    ]
     parts = {label: size for label, size in figures(note).items() if not label.startswith("of these")}
     assert note["device"] == "cuda:0" and sum(parts.values()) == note["bytes"]
     assert note["bytes"] == json.loads(validation.done.stdout)[1]
