@@ -105,6 +105,7 @@ TABLES = (
         ),
         ("foreign_processes", "i4", "Those of them that compute and are not in this recording."),
         ("utilization", "i1", "Percent of the time that a kernel of any process was running."),
+        ("delay", "f4", "Seconds from `time` until NVML had answered. The figures are from in between."),
         key=("process", "device"),
     ),
     table(

@@ -115,7 +115,11 @@ class Watcher:
 
     def _read_gpus(self) -> None:
         members, now = {w.member.number: w.member for w in self._running()}, self._journals.read_at
-        for table, row in self._gpus.read({number: member.pid for number, member in members.items()}):
+        rows = self._gpus.read({number: member.pid for number, member in members.items()})
+        delay = time.time() - now
+        for table, row in rows:
+            if table == "gpu_watch":
+                row["delay"] = delay
             self._journals.add(table, members[row["process"]], time=now, **row)
 
     def _running(self) -> list[_Watched]:

@@ -79,6 +79,16 @@ def _at(series: Series, time: Floats, *, low: bool = False, ahead: int = 0) -> F
     return np.append(series.low if low else series.high, np.nan)[rows]
 
 
+def _extreme(
+    pick: np.ufunc, series: Series, values: Floats, start: Floats, end: Floats, skip: int = 0
+) -> Floats:
+    """The extreme from the last row up to each start, less `skip` rows, to the first row after its end."""
+    count = len(series.time)
+    first = np.clip(np.searchsorted(series.time, start, "right") - 1 + skip, 0, max(count - 1, 0))
+    stop = np.minimum(np.searchsorted(series.time, end, "right") + 1, count)
+    return pick.reduceat(np.append(values, np.nan), np.column_stack([first, stop]).ravel())[::2]
+
+
 def device_total(run: Run, process: int, device: str) -> int | None:
     """The device's memory as nvidia-smi shows it. torch's figure leaves out the driver's own part."""
     totals = run.series("gpu_watch", "total_bytes", process, device, points=64).high
@@ -129,13 +139,17 @@ def _timed(run: Run, process: int, device: str, between: tuple[float, float] | N
     if not len(time):
         return Readings(free.step, time, time, time, time, time)
     reserved, peak = column("device_steps", "reserved_bytes"), column("device_steps", "peak_reserved_bytes")
-    least = np.minimum(_at(reserved, time, low=True), _at(reserved, time, low=True, ahead=1))
-    most = np.fmax(np.maximum(_at(reserved, time), _at(reserved, time, ahead=1)), _at(peak, time, ahead=1))
+    end = time + np.fmax(_at(column("gpu_watch", "delay"), time), 0)
+    least = _extreme(np.minimum, reserved, reserved.low, time, end)
+    # A row's peak is from before that row.
+    highest_peak = _extreme(np.fmax, peak, peak.high, time, end, skip=1)
+    most = np.fmax(_extreme(np.maximum, reserved, reserved.high, time, end), highest_peak)
     total = _at(column("gpu_watch", "total_bytes"), time)
     beyond = total - free.high - most
     outside = _at(column("gpu_watch", "process_bytes"), time, low=True) - most
     # After the last counters, the process may already have grown or let go of its context.
-    usable = (beyond >= 0) & ~(outside < 0) & ~np.isnan(least) & (time <= reserved.time.max(initial=0))
+    counted = (time >= reserved.time.min(initial=np.inf)) & (end <= reserved.time.max(initial=0))
+    usable = (beyond >= 0) & ~(outside < 0) & ~np.isnan(least) & counted
     blur = most - least
     mostly_sharp = 2 * (blur[usable] == 0).sum() >= usable.sum()
     usable &= blur <= (0 if mostly_sharp else max(BLUR, blur[usable].min()))

@@ -14,8 +14,11 @@ from tests.support.gpu import MIB
 TOTAL = 16_000
 
 
-def run_of(outside, reserved=lambda step: 1000, mid_step=0, start_up=(), told=True, steps=60):
-    """Sizes are MiB. A step takes a second, NVML is read in its middle, and `start_up` is read before any."""
+def run_of(outside, reserved=lambda step: 1000, mid_step=0, start_up=(), told=True, steps=60, late=0):
+    """Sizes are MiB. A step takes a second, NVML is asked in its middle, and `start_up` is read before any.
+
+    NVML answers `late` steps after it was asked.
+    """
     tables, key = MemoryTables(), {"process": 0, "device": "cuda:0"}
     tables.add("processes", [{"process": 0, "role": "main", "start": "exec", "time": 0}])
     tables.add("devices", [{**key, "capacity_bytes": TOTAL * MIB}])
@@ -29,13 +32,13 @@ def run_of(outside, reserved=lambda step: 1000, mid_step=0, start_up=(), told=Tr
         }
         tables.add("device_steps", [{**key, "step": step, "time": time, **counters}])
         tables.add("steps", [{"process": 0, "step": step, "time": time}])
-        own = (reserved(step + 1) + mid_step + size) * MIB
+        own = (reserved(step + 1 + late) + mid_step + size) * MIB
         seen = {
             "total_bytes": TOTAL * MIB,
             "free_bytes": (TOTAL - 300) * MIB - own,
             "process_bytes": own if told else None,
         }
-        tables.add("gpu_watch", [{**key, "step": step, "time": time + 0.5, **seen}])
+        tables.add("gpu_watch", [{**key, "step": step, "time": time + 0.5, "delay": late or None, **seen}])
     return Run(tables, "run")
 
 
@@ -56,6 +59,13 @@ def test_no_growth_is_seen_outside_the_allocator_in(kind):
     assert not [finding for finding in diagnose(run) if finding.kind == "native"]
     assert (np.nansum(list(series.parts.values()), axis=0) == TOTAL * MIB).all()
     assert series.parts["outside"][-1] == HEALTHY[kind]["outside"](58) * MIB
+
+
+@pytest.mark.parametrize("late", [1, 3])
+@pytest.mark.parametrize("change", [20, -20])
+def test_what_the_allocator_did_while_nvml_was_read_is_not_outside_it(late, change):
+    run = run_of(lambda step: 500, reserved=lambda step: 1000 + change * (step // 20), late=late)
+    assert set(ledger_series(run, 0, "cuda:0").parts["outside"]) == {500 * MIB}
 
 
 def test_the_room_for_a_prediction_is_measured_only_while_the_allocator_holds_still():
