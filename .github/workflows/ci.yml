@@ -13,6 +13,7 @@ jobs:
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     env:
+      PYTHON: python
       # The CPU build for the main environment. The CUDA build, for the emulated driver, comes from PyPI.
       TORCH: torch==2.13.0+cpu
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
