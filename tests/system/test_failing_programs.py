@@ -5,7 +5,7 @@ import json
 import pytest
 
 from recorder.system.endings import ending
-from tests.support.cli import memviewer, record, report
+from tests.support.cli import memviewer, python, record, report, write_script
 
 pytestmark = pytest.mark.full
 
@@ -22,6 +22,8 @@ def failing_lines(finding):
 
 @pytest.mark.parametrize("text", ["def broken(:", "if True:\nx = 1", "x = 1\0"])
 def test_a_script_that_does_not_compile_ends_with_an_exception(tmp_path, text):
+    if python(write_script(tmp_path, text, "plain.py"), code=None).returncode == 0:
+        pytest.skip("this Python runs the script, as older ones do with a null byte")
     recording = record(tmp_path, text, code=1)
     assert recording.report["ended"] == "exception" and "ran to its end" not in recording.done.stderr
 
