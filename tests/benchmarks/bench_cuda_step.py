@@ -2,7 +2,8 @@
 
 Run it with the Python of `make test-cuda`. It uses the emulated driver, whose kernels take no time, so only
 the host's work shows. The recorder acts in the optimizer's `step`, so that call is timed, plain and recorded.
-Whole steps are timed too, in case the recorder slowed the allocations themselves.
+Whole steps are timed too, in case the recorder slowed the allocations themselves. The last row has one
+allocation and sweeps the processor's caches, which tells the cost of cold caches from that of allocations.
 """
 
 import json
@@ -18,26 +19,29 @@ from tests.support.gpu.emulator import emulated_environment
 
 ROUNDS = 3
 PROGRAM = """
-    import json, statistics, time, torch
+    import json, statistics, time, numpy, torch
 
     class Idle(torch.optim.Optimizer):
         def step(self):
             pass
 
     optimizer = Idle([torch.zeros(1, device="cuda", requires_grad=True)], {})
-    results = {}
-    for allocations, steps in ((1, 20_000), (100, 5000), (10_000, 100)):
+    results, large = {}, numpy.zeros(8 << 20)
+    for allocations, steps, sweeps in ((1, 20_000, 0), (100, 5000, 0), (10_000, 100, 0), (1, 100, 8)):
         hooks, wholes = [], []
         for _ in range(steps):
             began = time.thread_time()
             tensors = [torch.empty(256, device="cuda") for _ in range(allocations)]
             del tensors
+            for _ in range(sweeps):
+                large += 1
             middle = time.thread_time()
             optimizer.step()
             ended = time.thread_time()
             hooks.append(ended - middle)
             wholes.append(ended - began)
-        results[allocations] = [statistics.median(times) * 1e6 for times in (hooks, wholes)]
+        name = f"{allocations:,}" + ", cold" * bool(sweeps)
+        results[name] = [statistics.median(times) * 1e6 for times in (hooks, wholes)]
     print(json.dumps(results))
 """
 
@@ -57,9 +61,7 @@ def main():
         added = [recorded[count][0] - plain[count][0] for plain, recorded in rounds]
         wholes = [statistics.median(pair[way][count][1] for pair in rounds) for way in (0, 1)]
         spread = f"{min(added):.0f} to {max(added):.0f}"
-        print(
-            f"{int(count):12,}{statistics.median(added):8.0f}{spread:>14}{wholes[0]:12,.0f}{wholes[1]:15,.0f}"
-        )
+        print(f"{count:>12}{statistics.median(added):8.0f}{spread:>14}{wholes[0]:12,.0f}{wholes[1]:15,.0f}")
 
 
 if __name__ == "__main__":
