@@ -23,7 +23,6 @@ EXAMPLES = """examples:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = EXAMPLES
     parser.add_argument("pid", nargs="?", type=int, metavar="PID", help="the process (default: list them)")
     parser.add_argument("-o", "--output", metavar="run.h5", help="where to record (default: run.h5)")
     parser.add_argument(

@@ -17,7 +17,6 @@ EXAMPLES = """examples:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = EXAMPLES
     parser.add_argument("before", metavar="BEFORE", help=sources.HELP)
     parser.add_argument("after", metavar="AFTER", help="the same, from after the change")
     form = parser.add_mutually_exclusive_group()

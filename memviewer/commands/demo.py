@@ -25,10 +25,6 @@ To fix the leak, add `agent.saved_actions.clear()` after `optimizer.step()` in t
   memviewer compare run.h5 fixed.h5"""
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = EXAMPLES
-
-
 def execute(args: argparse.Namespace) -> int:
     from memviewer.gui.launch import has_display
 

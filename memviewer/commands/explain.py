@@ -20,7 +20,6 @@ EXAMPLES = """examples:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = EXAMPLES
     parser.add_argument("message", nargs="+", metavar="MESSAGE", help="the text, or - to read standard input")
     parser.add_argument("--json", action="store_true", help="print JSON")
 

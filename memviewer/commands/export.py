@@ -16,7 +16,6 @@ EXAMPLES = """examples:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = EXAMPLES
     parser.add_argument("source", metavar="SOURCE", help=sources.HELP)
     parser.add_argument("--format", required=True, choices=("csv", "perfetto", "recording", "torch-snapshot"))
     parser.add_argument("-o", "--output", required=True, metavar="OUT", help="the file to write")

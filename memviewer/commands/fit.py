@@ -25,7 +25,6 @@ def _count(text: str) -> int:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = EXAMPLES
     parser.add_argument("source", metavar="SOURCE", help="a recording, or host:path")
     parser.add_argument("second", metavar="SECOND", nargs="?", help="the same program at another batch size")
     parser.add_argument("--batch-size", type=_count, metavar="N", help="use this batch size")

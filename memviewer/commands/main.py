@@ -13,8 +13,8 @@ from memviewer.common.errors import MemviewerError
 from memviewer.common.plain_text import say
 from memviewer.common.version import __version__
 
-# Each is a module here with `configure(parser)` and `execute(args) -> int`. Only the chosen one is
-# imported, and it imports heavy libraries inside `execute`, so that --help answers at once.
+# Each is a module here with `EXAMPLES`, `execute(args) -> int` and, for any arguments, `configure(parser)`.
+# Only the chosen one is imported. It imports heavy libraries inside `execute`, so --help answers at once.
 COMMANDS = {
     "run": "record a script, a module or any command, unmodified",
     "open": "show recordings or PyTorch snapshots in the window",
@@ -50,13 +50,15 @@ def build_parser(chosen: str | None) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=purpose, description=purpose, formatter_class=layout)
         if name == chosen:
             module = importlib.import_module(f"{__package__}.{name}")
-            module.configure(command)
+            command.epilog = module.EXAMPLES
             command.set_defaults(execute=module.execute)
+            if hasattr(module, "configure"):
+                module.configure(command)
     return parser
 
 
 def _with_sizes_joined(words: list[str]) -> list[str]:
-    """`--max-peak 8 GB`, typed without quotes, arrives as three words."""
+    """`--max-peak 8 GB`, without quotes, is three words. `nargs="+"` would take a SOURCE after them too."""
     for at in range(len(words) - 2):
         if words[at] in ("--max-peak", "--memory") and re.fullmatch(
             r"[kmgt]i?b?|b", words[at + 2], re.IGNORECASE

@@ -19,7 +19,6 @@ EXAMPLES = """examples:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = EXAMPLES
     parser.add_argument("sources", nargs="*", metavar="SOURCE", help=HELP)
     parser.add_argument(
         "--view",

@@ -16,7 +16,6 @@ The other commands open such a recording as it is.
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = EXAMPLES
     parser.add_argument("recording", metavar="FILE", help="the recording")
 
 

@@ -32,7 +32,7 @@ _NO_PYTHON = (
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "memviewer run [options] (SCRIPT | -m MODULE | -- COMMAND) [ARGS ...]"
-    parser.epilog, parser.allow_abbrev = EXAMPLES, False
+    parser.allow_abbrev = False
     add = parser.add_argument
     add("-o", "--output", metavar="FILE", help="default run.h5; it may hold {job}, {host} and {rank}")
     add("--no-warning", action="store_true", help="do not tell of a leak until the program has ended")

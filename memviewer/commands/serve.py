@@ -13,10 +13,6 @@ EXAMPLES = """You do not run this yourself. On your own machine:
 """
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = EXAMPLES
-
-
 def execute(args: argparse.Namespace) -> int:
     from memviewer.store.remote.server import serve
 
