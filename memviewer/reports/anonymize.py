@@ -16,7 +16,7 @@ import numpy as np
 
 from memviewer.analysis.error_facts import facts_of
 from memviewer.store.core.run import Run
-from memviewer.store.core.tables import Rows, Tables
+from recorder.storage.rows import Overlay
 
 _SAFE_FACTS = re.compile(
     r"python|torch|cuda|memviewer|platform|cores|cpu_quota|cpu_lacks_bf16|like_runs|attach|detached"
@@ -121,30 +121,24 @@ class _Anonymous(Run):
         return self._names.sub(lambda match: self._hidden[match[0]], text)
 
 
-class _Withheld:
+class _Withheld(Overlay):
     """`Tables` without source lines and without the facts that may identify someone."""
 
     def __init__(self, run: Run) -> None:
-        self._tables: Tables = run.tables
+        self._whole = run.tables
         info = run.table("info")
         safe = [row for row, key in enumerate(info["key"]) if _SAFE_FACTS.fullmatch(run.text(key))]
-        self._own = {"info": info[safe], "sources": run.tables.read("sources", 0, 0)}
+        super().__init__(run.tables, {"info": info[safe], "sources": run.tables.read("sources", 0, 0)})
 
     @property
     def live(self) -> bool:
-        return self._tables.live
-
-    def length(self, name: str) -> int:
-        return len(self._own[name]) if name in self._own else self._tables.length(name)
-
-    def read(self, name: str, start: int = 0, stop: int | None = None) -> Rows:
-        return self._own[name][start:stop] if name in self._own else self._tables.read(name, start, stop)
+        return self._whole.live
 
     def refresh(self) -> bool:
         return False
 
     def close(self) -> None:
-        self._tables.close()
+        self._whole.close()
 
 
 def _numbers(run: Run, table: str, *columns: str) -> set[int]:

@@ -17,9 +17,9 @@ from memviewer.store.remote.ssh import split_source
 Source = str | os.PathLike[str]
 
 
-def open_run(source: Source, progress: Progress | None = None, *, remote_command: str | None = None) -> Run:
+def open_run(source: Source, *, remote_command: str | None = None) -> Run:
     """As `open_runs`, for a source that holds one run."""
-    runs = open_runs([source], progress, remote_command=remote_command)
+    runs = open_runs([source], remote_command=remote_command)
     if len(runs) > 1:
         for run in runs:
             run.close()

@@ -14,7 +14,7 @@ from ..system.files import rename_if_free
 DEFAULTS = ("run.h5", "snapshot.h5")
 """The user did not choose these names, so the program may have its own use for them."""
 
-_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _FORMAT_ATTRIBUTE = re.compile(rb"format\0.{8,40}memviewer", re.DOTALL)
 _HEADER_BYTES = 1 << 14
 
@@ -25,7 +25,7 @@ def is_recording(path: str, recording: str = "") -> bool:
     if os.path.isfile(path):
         with suppress(OSError), open(path, "rb") as file:
             header = file.read(_HEADER_BYTES)
-    ours = header.startswith(_SIGNATURE) and _FORMAT_ATTRIBUTE.search(header) is not None
+    ours = header.startswith(SIGNATURE) and _FORMAT_ATTRIBUTE.search(header) is not None
     return ours and recording.encode(errors="replace") in header
 
 

@@ -129,18 +129,8 @@ class JournalReader:
         number, step = (member.number, member.step) if member else (-1, None)
         if number not in self.incomplete:
             self.incomplete.add(number)
-            self.batch.add(
-                "gaps",
-                [
-                    {
-                        "process": number,
-                        "step": step,
-                        "time": time.time(),
-                        "probe": LOST_ROWS,
-                        "reason": reason,
-                    }
-                ],
-            )
+            gap = {"process": number, "step": step, "time": time.time(), "probe": LOST_ROWS, "reason": reason}
+            self.batch.add("gaps", [gap])
 
     def end(self, member: Member, returncode: int | None, **columns: Any) -> None:
         if returncode is not None and returncode < 0:
@@ -171,10 +161,8 @@ class JournalReader:
         for key, numbers in segments_in(self.spool).items():
             member = self._journals.get(key) or self._open(key)
             if member.tail is None:
-                member.tail, member.decoder = (
-                    Tail(self.spool, SegmentHeader(*key, numbers[0])),
-                    Decoder(self.batch),
-                )
+                member.tail = Tail(self.spool, SegmentHeader(*key, numbers[0]))
+                member.decoder = Decoder(self.batch)
                 self._catch_up(member, member.tail, numbers)
             tail = member.tail
             self._read(member, tail, numbers)

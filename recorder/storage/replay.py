@@ -8,8 +8,6 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 
-import numpy as np
-
 from ..format.masking import masked
 from ..format.storage import LOST_ROWS
 from ..format.timeline import Ending
@@ -18,7 +16,7 @@ from ..system.lifetimes import is_running
 from .file_names import is_recording, publish
 from .journal_reader import JournalReader, Member
 from .repack import repack
-from .rows import Batch, Readable, Rows, dtype, joined, unknown_rows
+from .rows import Batch, Overlay, Readable, Rows, joined, text_tables, unknown_rows
 from .safe_hdf5 import BadFile
 from .table_reader import StoredFile
 from .zooming import Zoomer
@@ -96,19 +94,16 @@ class Replay(Remains):
 
     def _bury(self, member: Member) -> None:
         self._journals.dismiss(member)
-        if member.tail and not member.said_ending:
-            last = member.tail.modified
-            if member.replaced:
-                self._journals.end_by_exec(member, time=last)
-            elif (
-                last < self._writer_seen + _TOGETHER_SECONDS
-                and member.number not in self._journals.incomplete
-            ):
-                self._journals.end(
-                    member, None, time=last, how=Ending.KILLED, detail="together with the writer process"
-                )
-            else:
-                self._journals.end(member, None, time=last)
+        if not member.tail or member.said_ending:
+            return
+        journals, last = self._journals, member.tail.modified
+        if member.replaced:
+            journals.end_by_exec(member, time=last)
+        elif last < self._writer_seen + _TOGETHER_SECONDS and member.number not in journals.incomplete:
+            detail = "together with the writer process"
+            journals.end(member, None, time=last, how=Ending.KILLED, detail=detail)
+        else:
+            journals.end(member, None, time=last)
 
 
 def _runs(member: Member) -> bool:
@@ -154,7 +149,7 @@ def recover(output: str, progress: Callable[[float], None] = lambda fraction: No
         folder = spools.claim_of(output) if spool else os.path.dirname(output)
         draft = os.path.join(folder, f".recovered-{os.urandom(8).hex()}")
         if unfinished := stored is None or stored.commit is not None:
-            repack(_Masked(_remains(stored, spool)), draft, recording, progress)
+            repack(_masked(_remains(stored, spool)), draft, recording, progress)
     finally:
         if stored:
             stored.close()
@@ -167,23 +162,11 @@ def recover(output: str, progress: Callable[[float], None] = lambda fraction: No
     return finished
 
 
-class _Masked:
-    """Tables with the credentials masked that an older version stored. Texts keep their numbers."""
-
-    def __init__(self, tables: Readable) -> None:
-        self._tables = tables
-        data, ends = tables.read("text_bytes").tobytes(), [0, *tables.read("texts")["end"].tolist()]
-        texts = [masked(data[a:b].decode("utf-8", "replace")).encode() for a, b in itertools.pairwise(ends)]
-        self._own = {
-            "text_bytes": np.frombuffer(b"".join(texts), dtype("text_bytes")),
-            "texts": np.cumsum([len(text) for text in texts], dtype="<i8").view(dtype("texts")),
-        }
-
-    def length(self, name: str) -> int:
-        return len(self._own[name]) if name in self._own else self._tables.length(name)
-
-    def read(self, name: str, start: int = 0, stop: int | None = None) -> Rows:
-        return self._own[name][start:stop] if name in self._own else self._tables.read(name, start, stop)
+def _masked(tables: Readable) -> Overlay:
+    """With the credentials masked that an older version stored. Texts keep their numbers."""
+    data, ends = tables.read("text_bytes").tobytes(), [0, *tables.read("texts")["end"].tolist()]
+    texts = [masked(data[a:b].decode("utf-8", "replace")).encode() for a, b in itertools.pairwise(ends)]
+    return Overlay(tables, text_tables(texts))
 
 
 def _remains(stored: StoredFile | None, spool: str | None) -> Readable:

@@ -70,6 +70,26 @@ def copied(*parts: Rows) -> Rows:
     return whole.view(parts[0].dtype)
 
 
+def text_tables(texts: Sequence[bytes], start: int = 0) -> dict[str, Rows]:
+    """The rows that store these texts, after `start` bytes of earlier ones."""
+    ends = start + np.cumsum([len(text) for text in texts], dtype="<i8")
+    data = np.frombuffer(b"".join(texts), dtype("text_bytes"))
+    return {"text_bytes": data, "texts": ends.view(dtype("texts"))}
+
+
+class Overlay:
+    """Tables of which some are replaced."""
+
+    def __init__(self, tables: Readable, own: dict[str, Rows]) -> None:
+        self._tables, self._own = tables, own
+
+    def length(self, name: str) -> int:
+        return len(self._own[name]) if name in self._own else self._tables.length(name)
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> Rows:
+        return self._own[name][start:stop] if name in self._own else self._tables.read(name, start, stop)
+
+
 class Batch:
     """Rows on their way into tables. Each text and each stack gets one number. Credentials are masked."""
 
@@ -159,10 +179,9 @@ class Batch:
     def settle(self) -> None:
         """Move the new texts and stacks into `parts`."""
         if self._new_texts:
-            ends = self._text_end + np.cumsum([len(text) for text in self._new_texts], dtype="<i8")
-            self.extend("text_bytes", np.frombuffer(b"".join(self._new_texts), dtype("text_bytes")))
-            self.extend("texts", ends.view(dtype("texts")))
-            self._text_end, self._new_texts = int(ends[-1]), []
+            for name, rows in text_tables(self._new_texts, self._text_end).items():
+                self.extend(name, rows)
+            self._text_end, self._new_texts = self._text_end + sum(map(len, self._new_texts)), []
         if self._new_frames:
             self.extend("stacks", np.array(self._new_frames, dtype("stacks")))
             self._new_frames = []

@@ -12,10 +12,10 @@ import h5py
 
 from ..format import NAME, STORED, VERSION
 from . import commits
+from .file_names import SIGNATURE
 from .rows import Rows, conformed, dtype, unknown_rows
 from .safe_hdf5 import BadFile, open_file, safe_attribute, safe_dataset, safe_rows
 
-_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _NUMBERS = (h5py.h5t.INTEGER, h5py.h5t.FLOAT)
 
 # HDF5 shares a file among all who open it in a process, and returns wrong rows without an error when a
@@ -41,9 +41,9 @@ def is_hdf5(path: str) -> bool:
     if os.path.exists(path) and not os.path.isfile(path):
         raise BadFile("is not an ordinary file")
     with open(path, "rb") as file:
-        if not (start := file.read(len(_SIGNATURE))):
+        if not (start := file.read(len(SIGNATURE))):
             raise BadFile("is empty")
-    return _SIGNATURE.startswith(start)
+    return SIGNATURE.startswith(start)
 
 
 class StoredFile:
