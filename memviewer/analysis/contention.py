@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,9 +10,9 @@ import numpy as np
 import numpy.typing as npt
 
 from memviewer.analysis.common.finding import Finding, Kind, Severity, Site
+from memviewer.analysis.common.sums import sums_by_line
 from memviewer.common.units import counted, format_bytes, format_seconds
 from memviewer.store.core.run import Process, Run, Series
-from recorder.format import Frame
 
 Floats = npt.NDArray[np.float64]
 
@@ -180,19 +179,8 @@ def _busy_lines(run: Run, process: Process, stretch: Stretch) -> tuple[Site, ...
     rows = rows[:: len(rows) // _MOST_STACK_ROWS + 1]
     if process.steps and (rows["step"] > 0).any():
         rows = rows[rows["step"] > 0]
-    stacks: Counter[int] = Counter()
-    for number, count in rows[["stack", "count"]].tolist():
-        stacks[number] += count
-    seen: Counter[Frame] = Counter()
-    for number, count in stacks.items():
-        if stack := run.stack(number):
-            seen[next((frame for frame in stack if frame.user), stack[0])] += count
-    return tuple(
-        Site(file, line, function, "busy", user, run.source(file).get(line))
-        for file, line, function, user in sorted(
-            (frame for frame, _ in seen.most_common(_MOST_SITES)), key=lambda frame: not frame.user
-        )
-    )
+    seen = sums_by_line(run, rows[["stack", "count"]].tolist()).most_common(_MOST_SITES)
+    return tuple(sorted((Site.at(run, frame, "busy") for frame, _ in seen), key=lambda site: not site.user))
 
 
 def _next(times: Floats, time: float) -> float:

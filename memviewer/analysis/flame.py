@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from memviewer.analysis.common.holder_tree import HolderNode
+from memviewer.analysis.common.sums import sums_by
 from memviewer.store.core.run import Run
 from recorder.format import Frame
 
@@ -41,18 +42,17 @@ def frame_label(frame: Frame) -> str:
 def by_stack(run: Run, stacks: npt.NDArray[np.integer], sizes: npt.NDArray[np.integer]) -> Flame:
     """Outermost frame first, without C++ where there is Python, or libraries that call the user's code."""
     root = Flame("All", int(sizes.sum()))
-    numbers, which = np.unique(stacks, return_inverse=True)
-    for number, total in zip(numbers, np.bincount(which, sizes, len(numbers)), strict=True):
+    for number, total in sums_by(stacks, sizes).items():
         stack = run.stack(number)
         stack = tuple(frame for frame in stack if frame.line > 0) or stack
         innermost = next((depth for depth, frame in enumerate(stack) if frame.user), len(stack))
         node = root
         if not stack:
-            root.child("no stack recorded", int(total)).user = False
+            root.child("no stack recorded", total).user = False
         for depth in range(len(stack) - 1, -1, -1):
             frame = stack[depth]
             if frame.user or depth < innermost:
-                node = node.child(frame_label(frame), int(total), repr(frame))
+                node = node.child(frame_label(frame), total, repr(frame))
                 node.user, node.stack = frame.user, stack[depth:]
     return root
 

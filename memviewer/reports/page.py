@@ -131,11 +131,10 @@ def _charts(run: Run, process: Process) -> Iterator[Chart]:
     yield Chart("Host memory", axis, lines, format_bytes, 1024)
 
     samples, usage = run.table("samples", process.index), run.table("usage", process.index)
-    triggers = np.array([run.text(trigger) for trigger in samples["trigger"]], str)
-    between = samples["sample"][(triggers == "step") & (samples["step"] > 0)]
+    between = samples["sample"][run.is_text(samples["trigger"], "step") & (samples["step"] > 0)]
 
     def on_trend(rows: Rows, sizes: NDArray[Any]) -> Rows:
-        at_exit = np.isin(rows["sample"], samples["sample"][triggers == "exit"])
+        at_exit = np.isin(rows["sample"], samples["sample"][run.is_text(samples["trigger"], "exit")])
         return rows[trend_samples(np.isin(rows["sample"], between), at_exit, sizes)]
 
     for text in sorted(set(usage["device"].tolist())):

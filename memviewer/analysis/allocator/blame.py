@@ -162,8 +162,7 @@ def _kept_graphs(run: Run, failure: Failure) -> Blame | None:
     if run.text(row["origin"]) != "user" or row["attached"] <= 0 or 2 * share.bytes < (failure.reserved or 0):
         return None
     samples = run.table("samples", failure.process)
-    before_backward = samples[[run.text(trigger) == "backward" for trigger in samples["trigger"]]]
-    usual_nodes = before_backward["nodes"].max(initial=0)
+    usual_nodes = samples["nodes"][run.is_text(samples["trigger"], "backward")].max(initial=0)
     losses = row["tensor_bytes"] <= _SCALAR_BYTES * row["tensors"]
     if not losses and not (row["nodes"] >= 2 * usual_nodes and row["attached"] > 2):
         return None

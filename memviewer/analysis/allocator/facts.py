@@ -29,7 +29,7 @@ def known(value: Any) -> int | None:
 
 def device_rows(run: Run, table: str, process: int, device: str) -> Rows:
     rows = run.table(table, process)
-    return rows[[run.text(text) == device for text in rows["device"]]] if len(rows) else rows
+    return rows[run.is_text(rows["device"], device)]
 
 
 def device_facts(run: Run, process: int, device: str) -> DeviceFacts:
@@ -55,7 +55,4 @@ def own_frame(stack: Stack) -> Frame | None:
 
 
 def sites_of(run: Run, frames: Iterable[Frame | None], role: str = "made") -> tuple[Site, ...]:
-    return tuple(
-        Site(file, line, function, role, user, run.source(file).get(line))
-        for file, line, function, user in dict.fromkeys(frame for frame in frames if frame)
-    )
+    return tuple(Site.at(run, frame, role) for frame in dict.fromkeys(frames) if frame)

@@ -95,7 +95,7 @@ class Failure:
         self.missing_state = known(row["missing_state_bytes"]) or 0
         self.in_optimizer = bool(self.optimizer)
         frame = own_frame(self.stack)
-        line = run.source(frame.file).get(frame.line, "") if frame else ""
+        line = (frame and run.line(frame)) or ""
         clues = (node, line, *(frame.function for frame in self.stack[:1]))
         self.in_convolution = any(map(_CONVOLUTION.search, clues))
 

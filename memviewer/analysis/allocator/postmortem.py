@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,10 +14,10 @@ from memviewer.analysis.allocator.facts import known, own_frame, sites_of
 from memviewer.analysis.allocator.failure import Device, Failure
 from memviewer.analysis.allocator.fragmentation import fragmentation
 from memviewer.analysis.common.finding import Finding, Severity, Site
+from memviewer.analysis.common.sums import sums_by, sums_by_line
 from memviewer.common.units import format_bytes as size
 from memviewer.store.allocator import ALLOCATED
 from memviewer.store.core.run import Run
-from recorder.format import Frame
 from recorder.format.objects import CATEGORIES
 
 _BLAMED_CATEGORIES = {
@@ -33,38 +31,39 @@ _MINOR_LINE = 0.1
 """A line that made less than this part of what the top line made is left out."""
 
 
-@dataclass(frozen=True)
 class PostMortem:
     """Sizes are bytes at the moment of the failure. None is unknown."""
 
-    process: int
-    device: str
-    requested_bytes: int | None
-    request_exact: bool
-    """False when only the size of the segment is known, which may be larger than the request."""
-    largest_usable_block_bytes: int | None
-    """The largest free block on the request's stream, in its pool and size class."""
-    allocated_bytes: int | None
-    reserved_bytes: int | None
-    free_bytes: int | None
-    cause: Cause
-    summary: str
-    fix: str
-    figures: tuple[tuple[str, int | None], ...]
-    sites: tuple[Site, ...]
-    """The line that failed, then those that hold the most or that pin segments."""
-    holder: str | None
-    """The one that is to blame, if any is."""
-    holders: tuple[tuple[str, int], ...]
-    """The largest, with their bytes."""
-    survived: bool
-    """The error was caught, and the program went on."""
-    in_convolution: bool
-    estimated: bool
-    step: int | None
-    time: float | None
-    sample: int | None
-    event: int | None
+    def __init__(self, run: Run, row: Any, failure: Failure, leaks: list[Finding]) -> None:
+        """It keeps no `Failure`, since each of those has a whole state of the allocator."""
+        self.process, self.device, self.step = failure.process, failure.device, failure.step
+        self.time = None if np.isnan(row["time"]) else float(row["time"])
+        self.sample, self.event = known(row["sample"]), known(row["event"])
+        self.requested_bytes, self.request_exact = failure.request, failure.exact
+        """It is not exact when only the size of the segment is known, which may be larger."""
+        self.largest_usable_block_bytes = failure.largest_usable
+        """The largest free block on the request's stream, in its pool and size class."""
+        self.allocated_bytes, self.reserved_bytes = failure.allocated, failure.reserved
+        self.free_bytes = failure.free
+        self.figures, self.estimated = failure.figures(), failure.estimated
+        self.holders = tuple((share.path, share.bytes) for share in failure.holders)
+        """The largest, with their bytes."""
+        self.survived = failure.survived
+        """The error was caught, and the program went on."""
+        self.in_convolution = failure.in_convolution
+
+        found = blame(run, failure, leaks)
+        self.cause, self.fix = found.cause, found.fix
+        if found.cause == Cause.UNKNOWN and run.kind != "snapshot":
+            self.fix = causes.UNKNOWN_IN_RECORDING
+        self.summary = f"{_what_happened(failure)} {found.reason}"
+        if failure.capped:
+            limit = size(failure.limit)
+            self.summary += f" The process may use only {limit}, through set_per_process_memory_fraction."
+        self.holder = found.holder
+        """The one that is to blame, if any is."""
+        self.sites = sites_of(run, [own_frame(failure.stack)], "failed") + _blamed_lines(run, failure, found)
+        """The line that failed, then those that hold the most or that pin segments."""
 
 
 def ooms(run: Run, findings: Sequence[Finding]) -> list[PostMortem]:
@@ -75,44 +74,9 @@ def ooms(run: Run, findings: Sequence[Finding]) -> list[PostMortem]:
     keys = rows[["process", "device"]].tolist()
     devices = {key: Device(run, key[0], run.text(key[1])) for key in set(keys)}
     return [
-        _examine(run, row, Failure(run, row, devices[key], last[key[0]] == number), leaks)
+        PostMortem(run, row, Failure(run, row, devices[key], last[key[0]] == number), leaks)
         for number, (key, row) in enumerate(zip(keys, rows, strict=True))
     ]
-
-
-def _examine(run: Run, row: Any, failure: Failure, leaks: list[Finding]) -> PostMortem:
-    found = blame(run, failure, leaks)
-    summary, fix = f"{_what_happened(failure)} {found.reason}", found.fix
-    if failure.capped:
-        summary += (
-            f" The process may use only {size(failure.limit)}, through set_per_process_memory_fraction."
-        )
-    if found.cause == Cause.UNKNOWN and run.kind != "snapshot":
-        fix = causes.UNKNOWN_IN_RECORDING
-    return PostMortem(
-        process=failure.process,
-        device=failure.device,
-        requested_bytes=failure.request,
-        request_exact=failure.exact,
-        largest_usable_block_bytes=failure.largest_usable,
-        allocated_bytes=failure.allocated,
-        reserved_bytes=failure.reserved,
-        free_bytes=failure.free,
-        cause=found.cause,
-        summary=summary,
-        fix=fix,
-        figures=failure.figures(),
-        sites=(*sites_of(run, [own_frame(failure.stack)], "failed"), *_blamed_lines(run, failure, found)),
-        holder=found.holder,
-        holders=tuple((share.path, share.bytes) for share in failure.holders),
-        survived=failure.survived,
-        in_convolution=failure.in_convolution,
-        estimated=failure.estimated,
-        step=known(row["step"]),
-        time=None if np.isnan(row["time"]) else float(row["time"]),
-        sample=known(row["sample"]),
-        event=known(row["event"]),
-    )
 
 
 def _what_happened(failure: Failure) -> str:
@@ -142,11 +106,7 @@ def _blamed_lines(run: Run, failure: Failure, found: Blame) -> tuple[Site, ...]:
     blocks = state.blocks[state.blocks["state"] == ALLOCATED]
     # A block with no category may be of any, since a sample does not list every tensor.
     blocks = blocks[np.isin(blocks["category"], [-1, *map(CATEGORIES.index, names)])]
-    stacks, which = np.unique(blocks["stack"], return_inverse=True)
-    made: Counter[Frame] = Counter()
-    for stack, total in zip(stacks.tolist(), np.bincount(which, blocks["size"]).tolist(), strict=True):
-        if frame := own_frame(run.stack(stack)):
-            made[frame] += total
+    made = sums_by_line(run, sums_by(blocks["stack"], blocks["size"]).items(), own_frame)
     if 2 * made.total() < blocks["size"].sum():
         return ()
     top = made.most_common(_MOST_LINES)

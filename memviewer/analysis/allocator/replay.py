@@ -11,9 +11,9 @@ import numpy as np
 from memviewer.analysis.allocator.facts import device_facts, device_rows
 from memviewer.analysis.allocator.model import AllocatorModel, OutOfMemory, Pool
 from memviewer.common.units import format_bytes
-from memviewer.store.allocator import Allocator, Trace
+from memviewer.store.allocator import FREE, Allocator, Trace
 from memviewer.store.allocator.fold import RESERVED_SIGN, Ints, Mask
-from memviewer.store.allocator.state import FREE, tile
+from memviewer.store.allocator.state import tile
 from memviewer.store.core.tables import Rows
 from recorder.format.allocator import Action
 from recorder.format.caching import MIB, Settings

@@ -50,13 +50,9 @@ def _early_leak(run: Run, failure: Failure, in_use: int) -> Finding | None:
     """A fast leak ends the run in fewer steps than a verdict needs. The first step's growth is normal."""
     if not failure.step or failure.step <= _RISES:
         return None
+    between = (max(failure.step - 64, 1), failure.step)
     series = run.series(
-        "device_steps",
-        "allocated_bytes",
-        failure.process,
-        failure.device,
-        between=(max(failure.step - 64, 1), failure.step),
-        points=_MOST_ROWS,
+        "device_steps", "allocated_bytes", failure.process, failure.device, between=between, points=_MOST_ROWS
     )
     steps, first_rows = np.unique(series.step, return_index=True)
     ends = series.high[first_rows]
@@ -76,11 +72,8 @@ def _early_leak(run: Run, failure: Failure, in_use: int) -> Finding | None:
 
 def _grown_holder(run: Run, failure: Failure, since_step: int, growth: float) -> str | None:
     samples = run.table("samples", failure.process)
-    ended = [
-        number
-        for number, step, trigger in samples[["sample", "step", "trigger"]].tolist()
-        if since_step <= step <= (failure.step or 0) and run.text(trigger) == "step"
-    ]
+    samples = samples[(since_step <= samples["step"]) & (samples["step"] <= (failure.step or 0))]
+    ended = samples["sample"][run.is_text(samples["trigger"], "step")]
     if len(ended) < 2:
         return None
     first, last = (

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from memviewer.store.core.run import Run
+from recorder.format import Frame
 from recorder.format.schema import TextEnum
 
 
@@ -53,6 +55,10 @@ class Site:
     """The text of the line, where the recording has it."""
     guessed: bool = False
     """It was found by reading the source, and was not seen to run."""
+
+    @classmethod
+    def at(cls, run: Run, frame: Frame, role: str = "made", guessed: bool = False) -> Site:
+        return cls(frame.file, frame.line, frame.function, role, frame.user, run.line(frame), guessed)
 
 
 class Share(NamedTuple):

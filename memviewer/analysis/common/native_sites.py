@@ -7,8 +7,8 @@ from collections import Counter
 import numpy as np
 
 from memviewer.analysis.common.finding import Site
+from memviewer.analysis.common.sums import sums_by_line
 from memviewer.store.core.run import Run
-from memviewer.store.core.tables import Rows
 from recorder.format import Frame
 
 _MOST_SITES = 3
@@ -25,22 +25,11 @@ def native_sites(run: Run, process: int) -> tuple[Site, ...]:
     starts = np.unique(rows["since_time"])
     if len(starts) < 2:
         return ()
-    first, *later = (_by_line(run, rows[rows["since_time"] == at]) for at in (starts[0], *starts[1:][-8:]))
+    windows = (rows[rows["since_time"] == at] for at in (starts[0], *starts[1:][-8:]))
+    first, *later = (sums_by_line(run, window[["stack", "bytes"]].tolist()) for window in windows)
     # Every window ends with one step's working memory allocated. The first, which is short, measures that.
     growth = Counter[Frame]()
     for window in later:
         growth.update({at: size for at, size in window.items() if size > max(1.5 * first[at], _LEAST_BYTES)})
     largest = growth.most_common(_MOST_SITES)
-    return tuple(
-        Site(file, line, function, "made", user, run.source(file).get(line))
-        for (file, line, function, user), size in largest
-        if size >= _LEAST_PART * largest[0][1]
-    )
-
-
-def _by_line(run: Run, rows: Rows) -> Counter[Frame]:
-    sizes: Counter[Frame] = Counter()
-    for number, size in rows[["stack", "bytes"]].tolist():
-        if stack := run.stack(number):
-            sizes[next((frame for frame in stack if frame.user), stack[0])] += size
-    return sizes
+    return tuple(Site.at(run, frame) for frame, size in largest if size >= _LEAST_PART * largest[0][1])

@@ -10,6 +10,7 @@ from itertools import combinations
 
 import numpy as np
 
+from memviewer.analysis.common.sums import sums_by
 from memviewer.analysis.fit.checkpointing import called_classes
 from memviewer.analysis.fit.optimizers import OPTIMIZERS, recorded_optimizer
 from memviewer.analysis.fit.prediction import Changes, Prediction, Predictor
@@ -89,10 +90,7 @@ def _checkpoints(predictor: Predictor, short: bool) -> Iterator[Changes]:
     blocks = steps.blocks[of_category(steps.blocks, Category.ACTIVATIONS)]
     blocks = blocks[(blocks["freed_by"] >= 0) | np.isinf(blocks["died"])]
     held: Counter[str] = Counter()
-    modules, which = np.unique(blocks["module"], return_inverse=True)
-    for module, size in zip(
-        modules.tolist(), np.bincount(which, blocks["bytes"][:, LIKELY]).tolist(), strict=True
-    ):
+    for module, size in sums_by(blocks["module"], blocks["bytes"][:, LIKELY]).items():
         classes = set()
         while module in steps.callers and steps.callers[module][0] < module:
             module, name = steps.callers[module]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from memviewer.analysis.common.sums import sums_by
 from memviewer.analysis.fit import operators
 from memviewer.analysis.fit.step import LIKELY, NotPredictable, Shape, Steps, of_category
 from memviewer.analysis.peak.anatomy import Category
@@ -78,10 +79,8 @@ class _Activations:
         if (own := steps.step_of(blocks["born"]) == step).any():
             blocks = blocks[own]
         blocks = blocks[~steps.named(blocks["kernel"], operators.CASTS)]  # Those of weights would mislead.
-        numbers, which = np.unique(blocks["shape"], return_inverse=True)
-        sizes = np.bincount(which, blocks["bytes"][:, LIKELY], len(numbers)).tolist()
-        shapes = zip(map(steps.shape, numbers.tolist()), sizes, strict=True)
-        self.sizes: dict[Shape, float] = {shape: size for shape, size in shapes if shape}
+        sizes = sums_by(blocks["shape"], blocks["bytes"][:, LIKELY])
+        self.sizes = {shape: float(size) for number, size in sizes.items() if (shape := steps.shape(number))}
         computed = blocks["shape"][~steps.named(blocks["operation"], operators.COPIES)]
         self.computed = set(map(steps.shape, np.unique(computed).tolist())) & self.sizes.keys()
         """Not copied. A copy has any layout, such as attention's queries, keys and values in one tensor."""

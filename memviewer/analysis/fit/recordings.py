@@ -102,8 +102,7 @@ class RecordedSteps:
         self._needed = max(self.peak_bytes, self.failed.recorded_peak if self.failed else 0)
 
     def _failure(self, trace: StepTrace) -> int | None:
-        failed = trace.where(EventKind.FAILED)
-        failed = failed[trace.devices[self.device][failed]]
+        failed = trace.on(self.device, EventKind.FAILED)
         survived = len(failed) and (trace.where(EventKind.STEP) > failed[-1]).any()
         return int(failed[-1]) if len(failed) and not survived else None
 

@@ -13,7 +13,7 @@ from memviewer.analysis.peak.blocks import CATEGORIES, CONTENTS, blocks_at, bloc
 from memviewer.analysis.peak.modules import Modules
 from memviewer.analysis.peak.phases import PHASES
 from memviewer.analysis.peak.stacks import StackIndex
-from memviewer.analysis.peak.traces import CPU, StepTrace
+from memviewer.analysis.peak.traces import CPU, StepTrace, parse_shape
 from memviewer.common.errors import MemviewerError
 from memviewer.store.allocator.fold import Ints, Mask
 from memviewer.store.core.tables import Rows
@@ -215,23 +215,17 @@ class Steps:
     def model_calls(self) -> Ints:
         """The entries of modules that no other called module contains."""
         modules = self.trace.rows["module"][self.entries]
-        inner = self._module_rows["module"][np.isin(self._module_rows["caller"], modules)]
+        inner = self.trace.modules["module"][np.isin(self.trace.modules["caller"], modules)]
         return self.entries[~np.isin(modules, inner) & ~self.trace.has(Mode.IN_BACKWARD, self.entries)]
 
     @cached_property
-    def _module_rows(self) -> Rows:
-        rows = self.trace.run.table("traced_modules", self.trace.process)
-        own: Rows = rows[rows["trace"] == self.trace.number]
-        return own
-
-    @cached_property
     def modules(self) -> Modules:
-        return Modules(self.trace.run, self._module_rows)
+        return Modules(self.trace.run, self.trace.modules)
 
     @cached_property
     def callers(self) -> dict[int, tuple[int, str]]:
         """For each module, the one that it runs within and its own class."""
-        rows = self._module_rows[["module", "caller", "class_name"]].tolist()
+        rows = self.trace.modules[["module", "caller", "class_name"]].tolist()
         return {number: (caller, self.trace.run.text(kind)) for number, caller, kind in rows}
 
     @cached_property
@@ -250,17 +244,9 @@ class Steps:
         mapped["item_bytes"] = rows["size"] // np.maximum(mapped["elements"], 1)
         return np.concatenate([own[~with_content(own, Content.MAPPED)], mapped])
 
-    @cached_property
-    def _shapes(self) -> dict[int, Shape]:
-        return {}
-
     def shape(self, number: int) -> Shape:
         """Empty if it is unknown."""
-        if number not in self._shapes:
-            parts = self.trace.run.text(number).split("x")
-            valid = all(part.isdecimal() and len(part) < 20 for part in parts)
-            self._shapes[number] = tuple(map(int, parts)) if valid else ()
-        return self._shapes[number]
+        return parse_shape(self.trace.run.text(number))
 
     def operator(self, number: int) -> str:
         return self.trace.run.text(number).removeprefix("aten::")

@@ -1,6 +1,6 @@
 """The peak of a traced step, taken apart by phase, category, module and line."""
 
-from memviewer.analysis.peak.anatomy import Anatomy, BlockGroup, Category, LineShare, ModuleShare, StepPhase
+from memviewer.analysis.peak.anatomy import Anatomy, BlockGroup, Category, ModuleShare
 from memviewer.analysis.peak.notes import notes
 from memviewer.analysis.peak.runs import anatomies, leading, tensor_peak, why_missing, with_mapped
 
@@ -8,9 +8,7 @@ __all__ = [
     "Anatomy",
     "BlockGroup",
     "Category",
-    "LineShare",
     "ModuleShare",
-    "StepPhase",
     "anatomies",
     "leading",
     "notes",

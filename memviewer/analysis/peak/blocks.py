@@ -89,10 +89,8 @@ def blocks_at(trace: StepTrace, listed: Ints, died: Ints, moments: Ints) -> tupl
 
 class _Classifier:
     def __init__(self, trace: StepTrace, device: str, stacks: StackIndex) -> None:
-        self._trace, self._stacks, self._here = trace, stacks, trace.devices[device]
-        self._device = device
-        moments = trace.where(EventKind.ALLOC, EventKind.OLDER, EventKind.FREE)
-        moments = moments[self._here[moments]]
+        self._trace, self._device, self._stacks = trace, device, stacks
+        moments = trace.on(device, EventKind.ALLOC, EventKind.OLDER, EventKind.FREE)
         following = successors(trace.rows["address"][moments])
         begins = trace.kinds[moments] != EventKind.FREE
         self._start = moments[begins]
@@ -111,15 +109,14 @@ class _Classifier:
         return self._stacks.column(self._first["stack"], fact, equals).astype(bool)
 
     def _named(self, column: str, names: tuple[str, ...]) -> Mask:
-        numbers = np.unique(self._first[column]).tolist()
-        return np.isin(self._first[column], [one for one in numbers if self._trace.run.text(one) in names])
+        return self._trace.run.is_text(self._first[column], *names)
 
     def _blocks_at(self, moments: Ints) -> tuple[Ints, Ints]:
         return blocks_at(self._trace, self._start, self._died, moments)
 
     def _roles(self) -> tuple[Ints, Ints]:
-        rows, told = self._trace.rows, self._trace.where(EventKind.ROLE)
-        told, blocks = self._blocks_at(told[self._here[told]])
+        rows, told = self._trace.rows, self._trace.on(self._device, EventKind.ROLE)
+        told, blocks = self._blocks_at(told)
         # A trace that stopped early is told of blocks whose allocation it missed.
         same = rows["size"][told] == self._first["size"][blocks]
         role, owner = self._first["role"].astype(np.int64), self._first["module"].astype(np.int64)
@@ -130,9 +127,7 @@ class _Classifier:
         """The moments at which a model is called, and those that tell its inputs."""
         trace, modules = self._trace, self._trace.rows["module"]
         entries, inputs = trace.where(EventKind.ENTER), trace.where(EventKind.INPUT)
-        listed = trace.run.table("traced_modules", trace.process)
-        listed = listed[listed["trace"] == trace.number]
-        inner = listed["module"][np.isin(listed["caller"], modules[entries])]
+        inner = trace.modules["module"][np.isin(trace.modules["caller"], modules[entries])]
         entries, inputs = (one[~np.isin(modules[one], inner)] for one in (entries, inputs))
         return entries if len(entries) else trace.where(EventKind.NODE), inputs
 
@@ -212,21 +207,17 @@ class _Classifier:
             blocks[name][found & ~recomputed] = calls[name][own]
         by_node = backward & ~recomputed & (first["node"] != 0)
         blocks["operation"][by_node] = first["node"][by_node]
-        blocks["compiled"] = self._stack_says("compiled") | self._stacks.column(
-            blocks["stack"], "compiled"
-        ).astype(bool)
-        blocks["compiled"] &= self._role == 0
+        compiled = self._stack_says("compiled") | (self._stacks.column(blocks["stack"], "compiled") != 0)
+        blocks["compiled"] = compiled & (self._role == 0)
         blocks["module"][self._role != 0] = self._owner[self._role != 0]
         blocks["module"][workspace] = blocks["stack"][workspace] = 0
 
+        gradients = blocks["category"] == CATEGORIES.index(Category.GRADIENTS)
         contents = [
             (recomputed, Content.RECOMPUTED),
             *self._loss_parts(blocks["category"]),
             (self._role == BlockRole.BUFFER, Content.BUFFER),
-            (
-                self._stack_says("in_ddp") & (blocks["category"] == CATEGORIES.index(Category.GRADIENTS)),
-                Content.BUCKET,
-            ),
+            (self._stack_says("in_ddp") & gradients, Content.BUCKET),
             (self._made(Mode.IS_MAPPING), Content.MAPPED),
         ]
         for chosen, content in contents:

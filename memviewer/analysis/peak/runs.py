@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -37,16 +36,9 @@ class _Moment(NamedTuple):
     moment: int
 
 
-@dataclass
-class _Traced:
-    """What is remembered of a run. It must not refer to the run, which would then never be freed."""
-
-    lengths: tuple[int, ...]
+class _Traced(NamedTuple):
     anatomies: list[Anatomy]
     highest: dict[tuple[int, str], int]
-
-
-_known: WeakKeyDictionary[Run, _Traced] = WeakKeyDictionary()
 
 
 def anatomies(run: Run) -> list[Anatomy]:
@@ -77,16 +69,10 @@ def tensor_peak(run: Run, process: int, device: str = CPU) -> int | None:
 
 def counted_peak(run: Run, process: int, device: str) -> int:
     """The same from the counters alone, or -1."""
-    peaks = []
-    if device == CPU:
-        for column in ("tensor_bytes", "tensor_peak_bytes"):
-            peaks.append(int(run.series("steps", column, process, points=64).high.max(initial=-1)))
-        peaks.append(int(run.table("mapped_steps", process)["peak_bytes"].max(initial=-1)))
-    else:
-        peaks.append(
-            int(run.series("device_steps", "peak_bytes", process, device, points=64).high.max(initial=-1))
-        )
-    return max(peaks)
+    if device != CPU:
+        return int(run.series("device_steps", "peak_bytes", process, device, points=64).high.max(initial=-1))
+    peaks = (run.series("steps", c, process, points=64).high for c in ("tensor_bytes", "tensor_peak_bytes"))
+    return int(np.concatenate([*peaks, run.table("mapped_steps", process)["peak_bytes"]]).max(initial=-1))
 
 
 def with_mapped(run: Run, process: int, series: Series) -> Series:
@@ -116,26 +102,24 @@ def why_missing(run: Run) -> str | None:
 
 
 def _lacks_hook(run: Run) -> bool:
-    return any(
-        run.text(probe) in ("allocations", PROBE_NAME) for probe in np.unique(run.table("gaps")["probe"])
-    )
+    return bool(run.is_text(run.table("gaps")["probe"], "allocations", PROBE_NAME).any())
 
 
 def _traced(run: Run) -> _Traced:
     guessing = run.kind == "snapshot" or _lacks_hook(run)
-    tables = ("traced_events", "traced_modules", "step_sources", *["allocator_events"] * guessing)
-    lengths = tuple(map(run.tables.length, tables))
-    if (known := _known.get(run)) is None or known.lengths != lengths:
-        known = _Traced(lengths, [], {})
-        stacks = StackIndex(run)
-        for process in run.processes() if lengths[0] else ():
+
+    def take_apart() -> _Traced:
+        known, stacks = _Traced([], {}), StackIndex(run)
+        for process in run.processes() if run.tables.length("traced_events") else ():
             _add_process(known, traces_of(run, process.index), stacks)
         for one in allocators(run) if guessing else ():
             if one.trace is not None and (one.process, one.device) not in known.highest:
                 known.anatomies.append(guessed_anatomy(one, one.trace, stacks))
                 known.highest[one.process, one.device] = known.anatomies[-1].bytes
-        _known[run] = known
-    return known
+        return known
+
+    tables = ("traced_events", "traced_modules", "step_sources", *["allocator_events"] * guessing)
+    return run.kept(take_apart, *tables)
 
 
 def _add_process(known: _Traced, traces: list[StepTrace], stacks: StackIndex) -> None:
@@ -172,11 +156,9 @@ def _anatomy(trace: StepTrace, device: str, peak: _Moment, stacks: StackIndex) -
     live = blocks[(blocks["born"] <= peak.moment) & (peak.moment < blocks["died"])]
     if device == CPU and (inventory := int(trace.inventory_for(at)[0])) >= 0:
         live = with_mapped_weights(live, trace.mapped(inventory))
-    listed = run.table("traced_modules", trace.process)
-    modules = Modules(run, listed[listed["trace"] == trace.number])
+    modules = Modules(run, trace.modules)
 
-    failures = trace.where(EventKind.FAILED)
-    failures = failures[trace.devices[device][failures]]
+    failures = trace.on(device, EventKind.FAILED)
     failures = failures[np.searchsorted(trace.where(EventKind.STEP), failures) == peak.step]
     source = next(one.step_source for one in run.processes() if one.index == trace.process)
     phase = PHASES[int(phases(trace, at)[0])]

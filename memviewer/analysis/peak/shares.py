@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from memviewer.analysis.common.sums import sums_by
 from memviewer.analysis.peak.anatomy import BlockGroup, Category, LineShare
 from memviewer.analysis.peak.blocks import CATEGORIES, CONTENTS
 from memviewer.analysis.peak.modules import ModuleName, Modules, spoken
 from memviewer.analysis.peak.stacks import StackIndex
-from memviewer.store.allocator.fold import Ints
+from memviewer.analysis.peak.traces import parse_shape
 from memviewer.store.core.run import Run
 from memviewer.store.core.tables import Rows
 
@@ -20,16 +21,15 @@ _MOST_GROUPS = 20
 
 def shares(run: Run, live: Rows, total: int, stacks: StackIndex, modules: Modules) -> dict[str, Any]:
     """Fields of an `Anatomy`, from `BLOCK` records. What they lack of `total` is other."""
-    by_category: dict[Category, int] = {
-        category: 0 for category in Category if category is not Category.WORKSPACES
-    }
-    by_category |= {CATEGORIES[number]: size for number, size in _sums(live["category"], live).items()}
+    by_category = dict.fromkeys(Category, 0)
+    del by_category[Category.WORKSPACES]
+    by_category |= {CATEGORIES[at]: size for at, size in sums_by(live["category"], live["size"]).items()}
     unlisted = total - int(live["size"].sum())
     by_category[Category.OTHER] += unlisted
     by_module = _by_module(live, modules)
-    modules.learn_repeats(
-        _by_module(live[live["category"] == CATEGORIES.index(Category.PARAMETERS)], modules)
-    )
+    parameters = live[live["category"] == CATEGORIES.index(Category.PARAMETERS)]
+    modules.learn_repeats(_by_module(parameters, modules))
+    contents = sums_by(live["content"], live["size"])
     return {
         "bytes": total,
         "by_category": by_category,
@@ -37,24 +37,15 @@ def shares(run: Run, live: Rows, total: int, stacks: StackIndex, modules: Module
         "by_folded_module": tuple(modules.folded(by_module)),
         "by_line": _by_line(live, stacks),
         "blocks": _groups(run, live, stacks, modules),
-        "by_content": {
-            CONTENTS[number]: size for number, size in _sums(live["content"], live).items() if number
-        },
+        "by_content": {CONTENTS[number]: size for number, size in contents.items() if number},
         "compiled_bytes": int(live["size"][live["compiled"]].sum()),
         "unlisted_bytes": unlisted,
     }
 
 
-def _sums(keys: Ints, live: Rows) -> dict[int, int]:
-    distinct, which = np.unique(keys, return_inverse=True)
-    sums = np.zeros(len(distinct), np.int64)
-    np.add.at(sums, which, live["size"])
-    return dict(zip(distinct.tolist(), sums.tolist(), strict=True))
-
-
 def _by_module(live: Rows, modules: Modules) -> Counter[ModuleName]:
     sizes: Counter[ModuleName] = Counter()
-    for number, size in _sums(live["module"], live).items():
+    for number, size in sums_by(live["module"], live["size"]).items():
         if (module := modules.find(number)) is not None:
             sizes[module] += size
     return sizes
@@ -65,7 +56,7 @@ def _by_line(live: Rows, stacks: StackIndex) -> tuple[LineShare, ...]:
     choices = (stacks.column(live["stack"], name) for name in ("user_frame", "outer_frame", "python_frame"))
     frames = next((choice for choice in choices if choice.any()), np.zeros(len(live), np.int64))
     lines: dict[tuple[str, int], LineShare] = {}
-    for frame, size in _sums(frames, live).items():
+    for frame, size in sums_by(frames, live["size"]).items():
         if frame:
             site = stacks.site(frame)
             known = lines.get((site.file, site.line), LineShare(site, 0))
@@ -94,7 +85,7 @@ def _groups(run: Run, live: Rows, stacks: StackIndex, modules: Modules) -> tuple
                 count=counts[key],
                 category=CATEGORIES[category],
                 content=CONTENTS[content],
-                shape=_shape(run.text(shape)),
+                shape=parse_shape(run.text(shape)) or None,
                 item_bytes=item_bytes if item_bytes > 0 else None,
                 operation=run.text(operation).removeprefix("aten::") or None,
                 module=spoken(*named) if named else None,
@@ -102,8 +93,3 @@ def _groups(run: Run, live: Rows, stacks: StackIndex, modules: Modules) -> tuple
             )
         )
     return tuple(groups)
-
-
-def _shape(text: str) -> tuple[int, ...] | None:
-    parts = text.split("x")
-    return tuple(map(int, parts)) if all(part.isdecimal() and len(part) < 20 for part in parts) else None

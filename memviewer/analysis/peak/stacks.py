@@ -14,6 +14,7 @@ from memviewer.analysis.peak.anatomy import StepPhase
 from memviewer.common.errors import MemviewerError
 from memviewer.store.core.run import Run
 from memviewer.store.core.tables import Rows
+from recorder.format import Frame
 
 _TORCH = re.compile(r"(^|/)torch/|^<frozen |^<eval_with_key>|^<autograd>|torchinductor_|/contextlib\.py$")
 _PYTHON = re.compile(r"\.py$|^<")
@@ -48,7 +49,6 @@ class StackIndex:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._known = {0: StackFacts()}
-        self._sources: dict[str, dict[int, str]] = {}
 
     @cached_property
     def _rows(self) -> Rows:
@@ -76,11 +76,7 @@ class StackIndex:
 
     def site(self, frame: int) -> Site:
         _, file, line, function, user = self._rows[frame].tolist()
-        file = self._run.text(file)
-        if user and file not in self._sources:
-            self._sources[file] = self._run.source(file)
-        source = self._sources.get(file, {}).get(line)
-        return Site(file, line, self._run.text(function), user=bool(user), source=source)
+        return Site.at(self._run, Frame(self._run.text(file), line, self._run.text(function), bool(user)))
 
     def _with_frame(self, caller: StackFacts, number: int) -> StackFacts:
         _, file, _, function, user = self._rows[number].tolist()

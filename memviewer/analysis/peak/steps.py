@@ -55,8 +55,7 @@ class TracedStep:
 
     @cached_property
     def modules(self) -> Modules:
-        listed = self.trace.run.table("traced_modules", self.trace.process)
-        return Modules(self.trace.run, listed[listed["trace"] == self.trace.number])
+        return Modules(self.trace.run, self.trace.modules)
 
     @cached_property
     def _blocks(self) -> Rows:
@@ -75,9 +74,8 @@ class TracedStep:
 
     def _held(self, values: Ints) -> Ints:
         """From a value for each allocation to one for each instant."""
-        return values[
-            np.maximum(np.searchsorted(self.allocations, np.arange(len(self.moments)), "right") - 1, 0)
-        ]
+        latest = np.searchsorted(self.allocations, np.arange(len(self.moments)), "right") - 1
+        return values[np.maximum(latest, 0)]
 
     @cached_property
     def by_category(self) -> Ints:
@@ -85,11 +83,8 @@ class TracedStep:
         blocks, count = self._blocks, len(self.moments)
         changes = np.zeros((len(CATEGORIES), count + 1), np.int64)
         for edge, sign in (("born", 1), ("died", -1)):
-            np.add.at(
-                changes,
-                (blocks["category"], np.searchsorted(self.moments, blocks[edge])),
-                sign * blocks["size"],
-            )
+            instants = np.searchsorted(self.moments, blocks[edge])
+            np.add.at(changes, (blocks["category"], instants), sign * blocks["size"])
         # Mapped weights stay as they are throughout a step.
         for live, sign in ((self.blocks_at(self.peak), 1), (self._listed_at(self.peak), -1)):
             np.add.at(changes[:, 0], live["category"], sign * live["size"])
@@ -124,14 +119,11 @@ def traced_steps(run: Run, process: Process, device: str) -> list[TracedStep]:
     for trace in traces_of(run, process.index):
         if device not in trace.devices:
             continue
-        events = trace.where(EventKind.ALLOC, EventKind.FREE, EventKind.FAILED)
-        events = events[trace.devices[device][events]]
+        events = trace.on(device, EventKind.ALLOC, EventKind.FREE, EventKind.FAILED)
         allocations, levels = trace.levels(device)
         for ends in pairwise([0, *trace.where(EventKind.STEP).tolist(), len(trace.rows)]):
-            moments, own = (
-                events[slice(*np.searchsorted(events, ends))],
-                slice(*np.searchsorted(allocations, ends)),
-            )
+            moments = events[slice(*np.searchsorted(events, ends))]
+            own = slice(*np.searchsorted(allocations, ends))
             if own.stop > own.start:
                 # A model's call counts as it begins.
                 number = int(trace.rows["step"][allocations[own.start]]) + (process.step_source != "model")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import pairwise
 
 import numpy as np
@@ -35,6 +35,11 @@ class StepTrace:
     def where(self, *kinds: EventKind) -> Ints:
         return np.flatnonzero(np.logical_or.reduce([self.kinds == int(kind) for kind in kinds]))
 
+    def on(self, device: str, *kinds: EventKind) -> Ints:
+        """As `where`, for the events of one device."""
+        moments = self.where(*kinds)
+        return moments[self.devices[device][moments]]
+
     def has(self, mode: Mode, moments: Ints) -> Mask:
         flagged: Mask = self._flags[moments] & int(mode) != 0
         return flagged
@@ -49,6 +54,12 @@ class StepTrace:
         column = np.ascontiguousarray(self.rows["device"])
         numbers = np.unique(column[self.where(EventKind.ALLOC, EventKind.FAILED)])
         return {self.run.text(number): column == number for number in numbers.tolist()}
+
+    @cached_property
+    def modules(self) -> Rows:
+        """Its rows of `traced_modules`."""
+        rows = self.run.table("traced_modules", self.process)
+        return rows.compress(rows["trace"] == self.number)
 
     @cached_property
     def loop_start(self) -> int:
@@ -111,12 +122,18 @@ class StepTrace:
 
     def levels(self, device: str) -> tuple[Ints, Ints]:
         """The moments at which a device allocated or failed to, and its tensor bytes then."""
-        moments = self.where(EventKind.ALLOC, EventKind.FAILED)
-        moments = moments[self.devices[device][moments]]
+        moments = self.on(device, EventKind.ALLOC, EventKind.FAILED)
         levels = self.rows["level"][moments]
         if device == CPU:
             levels = levels + self._unseen[self.inventory_for(moments)]
         return moments, levels
+
+
+@lru_cache(maxsize=4096)
+def parse_shape(text: str) -> tuple[int, ...]:
+    """From the column `shape`. Empty if it is unknown."""
+    parts = text.split("x")
+    return tuple(map(int, parts)) if all(part.isdecimal() and len(part) < 20 for part in parts) else ()
 
 
 def traces_of(run: Run, process: int) -> list[StepTrace]:

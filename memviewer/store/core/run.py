@@ -104,6 +104,10 @@ class Run:
             text = self._texts[number] = masked(data.decode("utf-8", "replace"))
         return text
 
+    def is_text(self, numbers: Rows, *texts: str) -> Mask:
+        """Which cells of a column hold one of the texts."""
+        return np.isin(numbers, [one for one in np.unique(numbers).tolist() if self.text(one) in texts])
+
     def stack(self, number: Any) -> Stack:
         if (stack := self._stacks.get(number := int(number))) is None:
             if len(self._stacks) > _KEPT_STACKS:
@@ -123,8 +127,13 @@ class Run:
 
     def source(self, file: str) -> dict[int, str]:
         """The recorded lines of a source file, by number."""
-        lines = self._kept(self._source_lines, "sources").get(file, {})
+        lines = self.kept(self._source_lines, "sources").get(file, {})
         return {line: self.text(text) for line, text in lines.items()}
+
+    def line(self, frame: Frame) -> str | None:
+        """The text of a frame's line, where it was recorded."""
+        text = self.kept(self._source_lines, "sources").get(frame.file, {}).get(frame.line)
+        return None if text is None else self.text(text)
 
     def _source_lines(self) -> dict[str, dict[int, int]]:
         files: dict[str, dict[int, int]] = {}
@@ -137,7 +146,7 @@ class Run:
         return {self.text(key): self.text(value) for _, key, value in self.table("info", process).tolist()}
 
     def processes(self) -> list[Process]:
-        return list(self._kept(self._processes, "processes", "endings", "steps", "step_sources", "info"))
+        return list(self.kept(self._processes, "processes", "endings", "steps", "step_sources", "info"))
 
     def keys(self, table: str, process: int) -> list[str]:
         """The devices or names that tell apart the series of a process in a table."""
@@ -173,7 +182,7 @@ class Run:
                 self._windows = dict([*self._windows.items(), (request, window)][-_KEPT_WINDOWS:])
         return window.series(column)
 
-    def _kept(self, derive: Callable[[], _T], *tables: str) -> _T:
+    def kept(self, derive: Callable[[], _T], *tables: str) -> _T:
         """What `derive` gives, computed again only when one of the tables has grown."""
         name, state = (derive.__name__, tables), (self.live, *map(self.tables.length, tables))
         if (kept := self._derived.get(name)) is None or kept[0] != state:
@@ -185,7 +194,7 @@ class Run:
         return self._indexes.setdefault((table, *columns), BlockIndex(self.tables, table, columns))
 
     def _restarts(self) -> Restarts:
-        return self._kept(lambda: Restarts(self.tables.read("step_sources")), "step_sources")
+        return self.kept(lambda: Restarts(self.tables.read("step_sources")), "step_sources")
 
     def _zoom(self, table: str) -> Zoom:
         return Zoom(self.tables, table, self._restarts())
@@ -206,7 +215,7 @@ class Run:
                 found.setdefault(both >> 32, {}).setdefault(self.text(number), []).append(number)
             return found
 
-        return self._kept(keys, table)
+        return self.kept(keys, table)
 
     def _processes(self) -> list[Process]:
         cover = self._zoom("steps").cover(_all)
@@ -241,9 +250,7 @@ class Run:
                 ended=endings.get(index) or (Ending.RUNNING if self.live else Ending.UNKNOWN),
                 worker=workers.get(index),
             )
-            for index, pid, parent_pid, role, start, name, rank, began in map(
-                latest.__getitem__, sorted(latest)
-            )
+            for index, pid, parent_pid, role, start, name, rank, began in sorted(latest.values())
         ]
 
 
