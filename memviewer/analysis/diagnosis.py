@@ -34,7 +34,7 @@ def examine(run: Run) -> Diagnosis:
     judged = recorded[: _MOST_PROCESSES + sum(one.rank is not None and not one.name for one in recorded)]
     loop = max(overview.loops(run), key=lambda one: one.steps, default=None)
     growth = {one: process_growth(run, one, loop) for one in judged}
-    found = _merged({one: its.findings for one, its in growth.items()})
+    found = _merged({one: findings for one, (findings, _) in growth.items()})
     leaks = [finding for finding in found if finding.severity == Severity.LEAK]
     if not leaks:
         found += peak.notes(run)
@@ -43,7 +43,7 @@ def examine(run: Run) -> Diagnosis:
         f for f in found if f.severity == Severity.LEAK or (f.kind == Kind.NATIVE and f.device != "cpu")
     ]
     found += [*endings.findings(run), *allocator.findings(run, suspects), *contention.findings(run)]
-    accounts = [account for its in growth.values() for account in its.accounts]
+    accounts = [account for _, its in growth.values() for account in its]
     return Diagnosis(sorted(found, key=_importance), accounts)
 
 

@@ -71,7 +71,7 @@ class Share(NamedTuple):
     """The steps of the finding's process, or else times."""
     sizes: npt.NDArray[np.float64]
     contents: tuple[npt.NDArray[np.float64], ...] = ()
-    """A holder's sizes in each of `growth.shares.CONTENTS`."""
+    """A holder's sizes in tensors, Python objects, saved tensors and autograd nodes."""
     without: tuple[str, ...] = ()
     """Holders below it that are left out, since they grow for a reason of their own."""
     counter: tuple[npt.NDArray[np.float64], npt.NDArray[np.float64]] | None = None

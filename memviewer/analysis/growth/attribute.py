@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,14 +10,7 @@ import numpy as np
 from memviewer.analysis.growth import thresholds as least
 from memviewer.analysis.growth.detect import Floats, Shape
 from memviewer.analysis.growth.history import History, Track
-from memviewer.analysis.growth.holders import (
-    SMALL_TENSOR_BYTES,
-    Growth,
-    Outcome,
-    growths,
-    is_recent,
-    outermost,
-)
+from memviewer.analysis.growth.holders import Growth, Outcome, growths, is_recent, outermost
 from memviewer.analysis.growth.pools import HELD, MemoryPool, PoolKind, pools
 from memviewer.store.core.holder_paths import PathLink, shortened
 
@@ -51,7 +44,7 @@ class Attribution:
         self.unnamed = [growth for growth in found if growth.track.origin == "unknown"]
         """Tensors that the census found, and that no name reaches."""
         self.growths = [g for g in found if g.track.origin != "unknown" and not self._is_aliased(g)]
-        self._released = [track for track in history.tracks if _is_released(track) or _is_made_once(track)]
+        self._released = [track for track in history.tracks if _is_cleared(track)]
         self.accounts = [self._account(pool) for pool in self.pools]
 
     def _columns(self, pool: MemoryPool, track: Track) -> tuple[str, ...]:
@@ -79,7 +72,7 @@ class Attribution:
 
     def _window(self, pool: MemoryPool) -> Floats:
         """The samples in which a pool grew, with the one before."""
-        x = self.history.x[: len(self.history.x) - self.history.has_last_look]
+        x = self.history.x[self.history.running]
         first = max(int(np.searchsorted(x, pool.trend.start, "right")) - 1, 0)
         return np.array(x[min(first, max(len(x) - least.FEWEST_SAMPLES, 0)) :])
 
@@ -116,7 +109,7 @@ class Attribution:
             growth.correction = rest - growth.rate_of(*self._columns(pool, growth.track))
             shares[growth], rest, unexplained = rest, 0.0, False
         elif not unexplained and not cycles and pool.exact and pool.gain(rate) >= pool.least_gain:
-            for growth, change in self._corrections(pool, errors, rest):
+            for growth, change in self._corrections(pool, errors, rest).items():
                 growth.correction += change
                 shares[growth] += change
                 rest -= change
@@ -125,22 +118,20 @@ class Attribution:
             named[_RELEASED] = cleared
         return Account(pool, named, rest, unexplained)
 
-    def _corrections(
-        self, pool: MemoryPool, errors: dict[Growth, float], rest: float
-    ) -> Iterator[tuple[Growth, float]]:
+    def _corrections(self, pool: MemoryPool, errors: dict[Growth, float], rest: float) -> dict[Growth, float]:
         """The counter is exact, so estimates are fitted to it. Only those of graphs can be too high."""
         if rest < 0:
             columns = {g: [name for name in self._columns(pool, g.track) if name in _GRAPHS] for g in errors}
             errors = {g: -least.CLEARING_ERROR * max(g.rate_of(*columns[g]), 0) for g in errors}
-        if total := sum(errors.values()):
-            leaks = (growth for growth in errors if growth.outcome is Outcome.LEAK)
-            yield from ((growth, errors[growth] * min(rest / total, 1)) for growth in leaks)
+        total = sum(errors.values())
+        return {g: errors[g] * min(rest / total, 1) for g in errors if total and g.outcome is Outcome.LEAK}
 
     def _error(self, pool: MemoryPool, growth: Growth) -> float:
         """How much faster than measured a holder may grow in a pool."""
         columns = self._columns(pool, growth.track)
         # Nodes and the headers of objects are counted at typical sizes. The data of arrays is exact.
-        rough = growth.rate_of("node_bytes", "number_bytes") + SMALL_TENSOR_BYTES * growth.rate_of("tensors")
+        headers = least.SMALL_TENSOR_BYTES * growth.rate_of("tensors")
+        rough = growth.rate_of("node_bytes", "number_bytes") + headers
         error = least.ESTIMATE_ERROR if growth.outcome is Outcome.LEAK else least.CLEARING_ERROR
         return max(rough * ("node_bytes" in columns), error * growth.rate_of(*columns) * growth.estimated, 0)
 
@@ -164,27 +155,27 @@ def _slope(x: Floats, y: Floats) -> float:
 
 
 def _has_stopped(growth: Growth) -> bool:
-    sizes = growth.track["retained_bytes"]
+    sizes = growth.track.sizes
     return growth.trend.shape is not Shape.PERIODIC and bool(sizes[-1] - sizes[-2] <= np.ptp(sizes) / 1000)
 
 
+def _is_cleared(track: Track) -> bool:
+    """Whether it is shown to be no cause of lasting growth."""
+    named = not track.multiplies and track.origin != "unknown"
+    settled = named and (_is_released(track) or _is_made_once(track))
+    return settled or track.part.link is PathLink.CELL_RESULT
+
+
 def _is_made_once(track: Track) -> bool:
-    if track.part.link is PathLink.CELL_RESULT:
-        return True
-    sizes = track.at(track.history.x[: -1 if track.history.has_last_look else None], "retained_bytes")
-    once = np.count_nonzero(np.diff(sizes)) == 1 and track.last["estimated"] != 1
-    return bool(
-        once and not track.multiplies and track.origin != "unknown" and len(sizes) > least.FEWEST_SAMPLES
-    )
+    sizes = track.at(track.history.x[track.history.running], "retained_bytes")
+    once = np.count_nonzero(np.diff(sizes)) == 1
+    return bool(once and track.last["estimated"] != 1 and len(sizes) > least.FEWEST_SAMPLES)
 
 
 def _is_released(track: Track) -> bool:
     """All that it held earlier is gone. Arrays have no known age, but one that shrinks was replaced."""
-    if track.multiplies or track.origin == "unknown":
-        return False
     if len(track.ages[0]):
         # The age of its tensors says nothing of the Python objects beside them.
-        return is_recent(track) and 2 * track.fullest["python_bytes"] < track.fullest["retained_bytes"]
-    sizes = track["retained_bytes"]
-    shrunk = sizes < (1 - least.MAIN_SHARE) * np.maximum.accumulate(sizes)
-    return bool(track.last["estimated"] != 1 and shrunk[len(sizes) // 2 :].sum() > 1)
+        return is_recent(track) and 2 * track.fullest["python_bytes"] < track.peak
+    shrunk = track.sizes < (1 - least.MAIN_SHARE) * np.maximum.accumulate(track.sizes)
+    return bool(track.last["estimated"] != 1 and shrunk[len(shrunk) // 2 :].sum() > 1)

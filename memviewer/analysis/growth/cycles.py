@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from memviewer.analysis.common.finding import Finding, Kind, Severity
-from memviewer.analysis.growth import evidence, shares
+from memviewer.analysis.growth import evidence
 from memviewer.analysis.growth import thresholds as least
 from memviewer.analysis.growth.history import History, Track
 from memviewer.analysis.growth.rules import CYCLE_FIXES
@@ -20,15 +20,14 @@ _WHY = "The collector runs by the count of objects and does not know how large t
 def piles(history: History) -> dict[Track, float]:
     """Garbage that is made again and again, with its rate. That from start-up lies there unchanged."""
     roots = [track for track in history.tracks if track.origin == "cycle" and track.parent is None]
-    recurring = [
-        t for t in roots if len(np.unique(t.rows[["tensors", "oldest_step"]])) >= least.FEWEST_SAMPLES - 1
-    ]
+    states = {track: len(np.unique(track.rows[["tensors", "oldest_step"]])) for track in roots}
+    recurring = [track for track in roots if states[track] >= least.FEWEST_SAMPLES - 1]
     return {track: rate for track in recurring if (rate := _rate(track)) >= least.GARBAGE_RATE}
 
 
 def _rate(track: Track) -> float:
     """From the age of each pile, or else from how it rose between samples."""
-    slopes = np.diff(track["retained_bytes"]) / np.diff(track.x)
+    slopes = np.diff(track.sizes) / np.diff(track.x)
     steps, ages = track.ages
     by_age = track.at(steps, "retained_bytes") / np.maximum(ages - 1, 1)
     return max((float(np.median(rates)) for rates in (slopes[slopes > 0], by_age) if len(rates)), default=0.0)
@@ -56,7 +55,7 @@ def findings(history: History, named: dict[Track, float]) -> Iterator[Finding]:
             "The cycle was gone at each deep sample. Call Recorder.snapshot() inside the step to name it.",
             title=f"{format_bytes(freed)} per step",
             bytes=size,
-            shares=(shares.unheld(history, steps.astype(float), piles),),
+            shares=(history.share(steps.astype(float), piles),),
             estimated=True,
             **evidence.rates(history, freed, float(rows["step"][0]), "cpu", endless=False),
             **evidence.moment(history),
@@ -65,25 +64,22 @@ def findings(history: History, named: dict[Track, float]) -> Iterator[Finding]:
 
 def _named(track: Track, rate: float) -> Finding:
     history, fullest = track.history, track.fullest
-    inner = max(track.children or [track], key=lambda child: child.fullest["retained_bytes"])
-    size, tensors = int(fullest["retained_bytes"]), counted(int(fullest["tensors"]), "tensor")
+    inner = max(track.children or [track], key=lambda child: child.peak)
+    size, tensors = format_bytes(track.peak), counted(int(fullest["tensors"]), "tensor")
     since = track.rows["oldest_step"][0] + 1 if track.rows["oldest_step"][0] >= 0 else track.before
     holds_error = any(one.part.name == "__traceback__" for one in track.below())
-    fix = CYCLE_FIXES.get(
-        PathLink.CALL_CYCLE if holds_error else track.part.link, CYCLE_FIXES[PathLink.OBJECT_CYCLE]
-    )
+    link = PathLink.CALL_CYCLE if holds_error else track.part.link
+    fix = CYCLE_FIXES.get(link, CYCLE_FIXES[PathLink.OBJECT_CYCLE])
     return Finding(
         Severity.LEAK,
         Kind.REFERENCE_CYCLE,
-        f"garbage in a reference cycle, up to {format_bytes(size)} in {tensors} at a time. {_WHY}",
-        fix.format(
-            name=track.part.name, inner=inner.part.name.lstrip(". ") if inner is not track else "tensors"
-        ),
+        f"garbage in a reference cycle, up to {size} in {tensors} at a time. {_WHY}",
+        fix.format(name=track.part.name, inner="tensors" if inner is track else inner.part.name.lstrip(". ")),
         title=f"{format_bytes(rate)} per {history.unit}",
         holder=shortened(inner.path),
         sites=evidence.sites([track]),
-        bytes=size,
-        shares=(shares.held(track),),
+        bytes=track.peak,
+        shares=(track.share(),),
         estimated=True,
         **evidence.rates(history, rate, float(since), evidence.device_of(track), endless=False),
         **evidence.moment(history, int(fullest["sample"])),

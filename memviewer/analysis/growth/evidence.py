@@ -3,30 +3,30 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from memviewer.analysis.allocator.ledger import last_ledger
 from memviewer.analysis.common.finding import Site
+from memviewer.analysis.common.sums import sums_by, sums_by_line
 from memviewer.analysis.growth.history import History, Track
 from memviewer.analysis.growth.thresholds import LINE_SHARE
 from memviewer.store.allocator import FREE, allocator_of
 from memviewer.store.core.holder_paths import PathLink
 from memviewer.store.core.run import Run
-from recorder.format import Frame, Stack
+from recorder.format import Frame
 
 _MOST_SITES, _MOST_MADE = 5, 3
 
 
 def storing_lines(track: Track) -> list[Frame]:
     """The statements in the source that add to it. They are matched by name, and may never have run."""
-    rows = (row for place in _telling_places(track) for row in _sites_at(track, place, "stored"))
-    lines = list(dict.fromkeys(frame for frame, _ in rows))
-    return lines or (
-        storing_lines(track.parent) if track.parent and track.part.link is PathLink.ITEMS else []
-    )
+    lines = dict.fromkeys(line for place in _telling_places(track) for line in _lines(track, place, "stored"))
+    if not lines and track.parent and track.part.link is PathLink.ITEMS:
+        return storing_lines(track.parent)
+    return list(lines)
 
 
 def sites(tracks: Iterable[Track], chained: bool = False) -> tuple[Site, ...]:
@@ -43,7 +43,7 @@ def sites(tracks: Iterable[Track], chained: bool = False) -> tuple[Site, ...]:
     # What it had from the start, such as the buffer that a graph is chained on to, is not what grows.
     largest = _cited(run, made - at_first or made)
     role = "chained" if chained else "stored"
-    added = [_site(run, frame, role, guessed=not _ran(run, frame)) for frame in stored]
+    added = [Site.at(run, frame, role, guessed=not _ran(run, frame)) for frame in stored]
     added.sort(key=lambda site: site.guessed)
     order = [*added[:1], *largest[:1]] if chained else [*largest[:1], *added[:1]]
     unique: dict[tuple[str, int], Site] = {}
@@ -52,15 +52,10 @@ def sites(tracks: Iterable[Track], chained: bool = False) -> tuple[Site, ...]:
     return tuple(unique.values())[:_MOST_SITES]
 
 
-def _site(run: Run, frame: Frame, role: str, guessed: bool = False) -> Site:
-    source = run.source(frame.file).get(frame.line)
-    return Site(frame.file, frame.line, frame.function, role, frame.user, source, guessed)
-
-
 def _cited(run: Run, sizes: Counter[Frame]) -> list[Site]:
     most = max(sizes.values(), default=0)
     frames = [frame for frame, size in sizes.most_common() if size >= LINE_SHARE * most]
-    return [_site(run, frame, "made") for frame in sorted(frames, key=lambda f: not f.user)[:_MOST_MADE]]
+    return [Site.at(run, frame) for frame in sorted(frames, key=lambda f: not f.user)[:_MOST_MADE]]
 
 
 def _ran(run: Run, frame: Frame) -> bool:
@@ -71,8 +66,8 @@ def _ran(run: Run, frame: Frame) -> bool:
         return True
     # A stack of one frame is also how the guess itself is stored.
     cited = run.table("holder_sites")
-    roles = set(cited["role"][np.isin(cited["stack"], alike)])
-    return "made" in map(run.text, roles) or bool(np.isin(run.table("stack_samples")["stack"], alike).any())
+    made = run.is_text(cited["role"][np.isin(cited["stack"], alike)], "made").any()
+    return bool(made or np.isin(run.table("stack_samples")["stack"], alike).any())
 
 
 def _telling_places(track: Track) -> list[int]:
@@ -84,22 +79,16 @@ def _telling_places(track: Track) -> list[int]:
     return sorted({int(np.argmax(sizes)), len(sizes) // 4})
 
 
-def _user_frame(stack: Stack) -> Frame:
-    return next((frame for frame in stack if frame.user), stack[0])
-
-
-def _sites_at(track: Track, place: int, role: str) -> Iterator[tuple[Frame, int]]:
+def _lines(track: Track, place: int, role: str) -> Counter[Frame]:
+    """Those of one of its rows, with their bytes."""
     run, row = track.history.run, track.rows[place]
     found = run.sample_rows("holder_sites", track.history.process.index, int(row["sample"]))
-    for site in found[found["holder"] == row["holder"]]:
-        if run.text(site["role"]) == role and (stack := run.stack(site["stack"])):
-            yield _user_frame(stack), int(site["bytes"])
+    found = found[found["holder"] == row["holder"]]
+    return sums_by_line(run, found[run.is_text(found["role"], role)][["stack", "bytes"]].tolist())
 
 
 def _made(track: Track, place: int) -> Counter[Frame]:
-    sizes = Counter[Frame]()
-    for frame, size in _sites_at(track, place, "made"):
-        sizes[frame] += size
+    sizes = _lines(track, place, "made")
     # Where nearly all of it has no stack, as on a GPU outside the traced steps, the rest would mislead.
     held = track.rows["tensor_bytes"][place] + track.rows["saved_bytes"][place]
     return sizes if sizes.total() >= LINE_SHARE * held else Counter()
@@ -108,16 +97,13 @@ def _made(track: Track, place: int) -> Counter[Frame]:
 def block_sites(history: History, device: str, since: float, told: Iterable[Site]) -> tuple[Site, ...]:
     """The lines whose live blocks gained most, by the allocator's own record. `told` go last."""
     run, allocator = history.run, allocator_of(history.run, history.process.index, device)
-    numbers = history.samples["sample"][history.x >= since][: -1 if history.has_last_look else None]
+    numbers = history.samples["sample"][history.running][history.x[history.running] >= since]
     numbers = numbers[np.isin(numbers, allocator.samples if allocator else [])]
     if allocator is None or len(numbers) < 2:
         return ()
-    first, last = Counter[Frame](), Counter[Frame]()
-    for sizes, number in ((first, numbers[0]), (last, numbers[-1])):
-        blocks = allocator.at_sample(int(number)).blocks
-        blocks = blocks[(blocks["state"] != FREE) & (blocks["stack"] > 0)]
-        for stack in np.unique(blocks["stack"]):
-            sizes[_user_frame(run.stack(stack))] += int(blocks["size"][blocks["stack"] == stack].sum())
+    ends = (allocator.at_sample(number).blocks for number in numbers[[0, -1]].tolist())
+    live = (blocks[blocks["state"] != FREE] for blocks in ends)
+    first, last = (sums_by_line(run, sums_by(blocks["stack"], blocks["size"]).items()) for blocks in live)
     lines = {(site.file, site.line) for site in told}
     return tuple(sorted(_cited(run, last - first), key=lambda site: (site.file, site.line) in lines))
 
@@ -128,7 +114,7 @@ def device_of(track: Track) -> str:
     return track.device if row["tensor_bytes"] + row["saved_bytes"] >= row["retained_bytes"] / 4 else "cpu"
 
 
-def bytes_left(run: Run, process: int, device: str) -> int | None:
+def _bytes_left(run: Run, process: int, device: str) -> int | None:
     if device == "cpu":
         available = run.series("watch", "available_bytes", process, points=200).low
         return int(available[-1]) if len(available) else None
@@ -149,7 +135,7 @@ def moment(history: History, sample: int | None = None) -> dict[str, Any]:
 
 def rates(history: History, rate: float, since: float, device: str, endless: bool = True) -> dict[str, Any]:
     """The fields of a finding that say how fast it grows, and how long that can go on."""
-    left = bytes_left(history.run, history.process.index, device)
+    left = _bytes_left(history.run, history.process.index, device)
     fields = {"bytes_per_second": history.per_second(rate), "bytes_left": left, "device": device}
     if history.by_step:
         fields |= {"bytes_per_step": round(rate, 0 if rate >= 10 else 2), "since_step": max(round(since), 1)}

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from memviewer.analysis.common.finding import Share
 from memviewer.analysis.growth.detect import Floats
 from memviewer.analysis.growth.thresholds import FEWEST_SAMPLES, STEPS_PER_SECOND
 from memviewer.store.core.holder_paths import PathPart, parse_part, shortened, variable_name
-from memviewer.store.core.run import Process, Run
+from memviewer.store.core.run import Axis, Process, Run
 from memviewer.store.core.tables import Rows
 
 _MOST_SAMPLES, _MOST_POINTS, _MOST_PAUSES = 240, 1000, 8
@@ -19,6 +20,8 @@ _MOST_SAMPLES, _MOST_POINTS, _MOST_PAUSES = 240, 1000, 8
 _LAST_LOOKS = ("exit", "error")
 _CENSUS_ORIGINS = ("cycle", "grad-cycle", "loop", "unknown")
 """Of holders that only a census finds."""
+_CONTENTS = ("tensor_bytes", "python_bytes", "saved_bytes", "node_bytes")
+"""The columns of `holders` that sum to `retained_bytes`. Those that may be estimated too high come last."""
 
 
 class Track:
@@ -51,6 +54,9 @@ class Track:
         self._places = np.searchsorted(np.flatnonzero(known), places)
         self.before = float(history.x[places[0] - 1]) if places[0] else 0.0
         """When it was last not there, or too small for a row."""
+        self.sizes, self.fullest = self["retained_bytes"], self.rows[self.rows["retained_bytes"].argmax()]
+        self.peak = int(self.fullest["retained_bytes"])
+        self.is_container = bool(self.last["items"] >= 0)
 
     def __getitem__(self, column: str) -> Floats:
         values = np.zeros(len(self.x))
@@ -61,17 +67,28 @@ class Track:
         """The sum of some columns, at other places."""
         return np.interp(x, self.x, sum(map(self.__getitem__, columns), np.zeros(len(self.x))), left=0.0)
 
+    def series(self, *columns: str, without: Sequence[Track] = ()) -> Floats:
+        """The same at its own places, less that of some holders below it."""
+        return self.at(self.x, *columns) - sum(inner.at(self.x, *columns) for inner in without)
+
+    def share(self, without: Sequence[Track] = ()) -> Share:
+        sizes, *contents = (self.series(name, without=without) for name in ("retained_bytes", *_CONTENTS))
+        total, inner = self.history.share(self.x, sizes), tuple(track.path for track in without)
+        return total._replace(holder=self.path, contents=tuple(contents), without=inner)
+
     @property
     def variable(self) -> str:
         return shortened(variable_name(self.path))
 
     @property
-    def is_container(self) -> bool:
-        return bool(self.last["items"] >= 0)
+    def is_chained(self) -> bool:
+        """Whether its graph has lately reached back into earlier steps."""
+        return bool(self.rows["chained"][-3:].max() == 1)
 
-    @cached_property
-    def fullest(self) -> Any:
-        return self.rows[self.rows["retained_bytes"].argmax()]
+    @property
+    def has_own_graph(self) -> bool:
+        """Whether it has tensors with a grad_fn, and no holder below it has them."""
+        return bool(self.last["attached"] > 0 and not any(c.last["attached"] > 0 for c in self.children))
 
     @cached_property
     def device(self) -> str:
@@ -124,6 +141,8 @@ class History:
         chosen = np.unique(np.linspace(0, len(x) - 1, min(len(x), _MOST_SAMPLES)).round().astype(int))
         self.x, self.samples = x[chosen], samples[firsts[chosen]]
         self.has_last_look = len(x) > 1 and run.text(self.samples["trigger"][-1]) in _LAST_LOOKS
+        self.running = slice(len(self.x) - self.has_last_look)
+        """The samples before that look, at which the program may have released everything."""
 
     @cached_property
     def _step_times(self) -> tuple[Floats, Floats]:
@@ -152,42 +171,36 @@ class History:
             return x
         return np.interp(x, *self._step_times) if self.by_step else x + self.process.began
 
+    def share(self, x: Floats, sizes: Floats) -> Share:
+        """Of memory that has no holder."""
+        return Share(None, self.has_own_steps, self.steps_or_times(x), sizes)
+
     def counter(self, table: str, column: str, device: str | None = None) -> tuple[Floats, Floats]:
         """Without the process's last row, by which the program may have released everything."""
         index, steps = self.process.index, self.process.steps
-        if self.has_own_steps:
-            between = (1, steps - (steps > _MOST_POINTS))
-            series = self.run.series(table, column, index, device, between=between, points=_MOST_POINTS)
-        else:
+        between: tuple[float, float] = (1, steps - (steps > _MOST_POINTS))
+        if not self.has_own_steps:
             seen = self.run.series(table, "time", index, device, between=(self.pause,) * 2, points=2)
-            times = (seen.low.min(initial=np.inf), np.nextafter(seen.high.max(initial=0), 0))
-            series = self.run.series(
-                table, column, index, device, between=times, axis="time", points=_MOST_POINTS
-            )
-        x, firsts = self.places(series.step, series.time)
+            between = (seen.low.min(initial=np.inf), np.nextafter(seen.high.max(initial=0), 0))
+        axis: Axis = "step" if self.has_own_steps else "time"
+        rows = self.run.series(table, column, index, device, between=between, axis=axis, points=_MOST_POINTS)
+        x, firsts = self.places(rows.step, rows.time)
         # A counter that is not read at every step may be in the last row and not in the last step's own.
-        if (
-            self.has_own_steps
-            and len(x)
-            and x[-1] == steps
-            and series.time[firsts[-1]] > self._step_times[1][-1]
-        ):
+        at_last_step = self.has_own_steps and len(x) and x[-1] == steps
+        if at_last_step and rows.time[firsts[-1]] > self._step_times[1][-1]:
             x, firsts = x[:-1], firsts[:-1]
-        return x, series.low[firsts]
+        return x, rows.low[firsts]
 
     def sampled(self, column: str) -> tuple[Floats, Floats]:
-        known = self.samples[column] >= 0
-        known[-1:] &= not self.has_last_look
-        return self.x[known], self.samples[column][known].astype(np.float64)
+        values = self.samples[column][self.running]
+        return self.x[self.running][values >= 0], values[values >= 0].astype(np.float64)
 
     @cached_property
     def tracks(self) -> list[Track]:
         """Parents come before their children."""
         rows = self.run.table("holders", self.process.index)
         rows = rows[np.isin(rows["sample"], self.samples["sample"])]
-        paths = {
-            (sample, holder): path for sample, holder, path in rows[["sample", "holder", "path"]].tolist()
-        }
+        paths = dict(zip(rows[["sample", "holder"]].tolist(), rows["path"].tolist(), strict=True))
         rows = rows[np.argsort(rows["path"], kind="stable")]
         tracks = {}
         for own in np.split(rows, np.flatnonzero(np.diff(rows["path"])) + 1) if len(rows) else ():
@@ -210,15 +223,13 @@ class History:
         return rate * float(np.ptp(steps) / np.ptp(times)) if len(times) and np.ptp(times) > 0 else None
 
 
-class Histories(NamedTuple):
-    stepped: History | None
-    """At the ends of steps. A helper process that takes none goes by those of the training loop."""
-    before_backward: History
-    pauses: list[History]
-    """The latest stretches in which no step came."""
+def histories(
+    run: Run, process: Process, loop: Process | None = None
+) -> tuple[History | None, History, list[History]]:
+    """At the ends of steps, just before backward, and in the latest stretches in which no step came.
 
-
-def histories(run: Run, process: Process, loop: Process | None = None) -> Histories:
+    A helper process that takes no steps goes by those of the training loop.
+    """
     samples = run.table("samples", process.index)
     samples = samples[np.unique(samples["sample"], return_index=True)[1]]
     timed = with_trigger(run, samples, "timer", "manual", *_LAST_LOOKS)
@@ -228,7 +239,7 @@ def histories(run: Run, process: Process, loop: Process | None = None) -> Histor
     clock = process if process.steps else loop
     at_steps = with_trigger(run, samples, "step", *_LAST_LOOKS) if process.steps else timed
     stepped = History(run, process, at_steps, clock) if clock else None
-    return Histories(
+    return (
         stepped if process.steps or (stepped and _serves_the_loop(stepped)) else None,
         History(run, process, with_trigger(run, samples, "backward"), process),
         [History(run, process, timed, None, int(step)) for step in pauses],
@@ -243,5 +254,4 @@ def _serves_the_loop(helper: History) -> bool:
 
 
 def with_trigger(run: Run, samples: Rows, *triggers: str) -> Rows:
-    numbers = [number for number in np.unique(samples["trigger"]) if run.text(number) in triggers]
-    return samples[np.isin(samples["trigger"], numbers)]
+    return samples[run.is_text(samples["trigger"], *triggers)]

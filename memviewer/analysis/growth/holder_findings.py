@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
-from memviewer.analysis.common.finding import Finding, Kind, Severity
-from memviewer.analysis.growth import evidence, shares
+import numpy as np
+
+from memviewer.analysis.common.finding import Finding, Kind, Severity, Share
+from memviewer.analysis.growth import evidence
 from memviewer.analysis.growth import thresholds as least
 from memviewer.analysis.growth.detect import Shape
 from memviewer.analysis.growth.history import History, Track
@@ -43,6 +46,20 @@ class HolderGroup:
     @property
     def pace(self) -> str:
         return f"{format_bytes(self.rate)} per {self.history.unit}"
+
+    @property
+    def rates(self) -> dict[str, Any]:
+        return evidence.rates(self.history, self.rate, self.first.since, evidence.device_of(self.track))
+
+    @property
+    def shares(self) -> tuple[Share, ...]:
+        """One for each holder, and one for what the counters add to them or take away."""
+        shares = [growth.track.share(growth.inner) for growth in self.growths]
+        if corrected := [growth for growth in self.growths if growth.correction]:
+            x = np.unique(np.concatenate([growth.track.x for growth in corrected]))
+            sizes = sum((g.correction * (x.clip(g.since, g.track.x[-1]) - g.since) for g in corrected), 0 * x)
+            shares.append(self.history.share(x, sizes))
+        return tuple(shares)
 
     def count(self, column: str, noun: str) -> str:
         return "about " * self.first.estimated + counted(self.total(column), noun)
@@ -91,10 +108,8 @@ def _grouped(all_facts: list[Facts]) -> list[HolderGroup]:
 def _carriers(track: Track, taken: set[Track]) -> Iterator[Track]:
     """Other tensors that carry a graph from step to step, as the cell state of an LSTM does."""
     for other in track.history.tracks:
-        inner = any(child.last["attached"] > 0 for child in other.children)
-        carries = other.last["attached"] > 0 and other.rows["chained"][-3:].max() == 1 and not inner
         beside = other.parent is track.parent and (other.parent or other.part.function == track.part.function)
-        if carries and beside and not other.multiplies and other not in taken:
+        if other.has_own_graph and other.is_chained and beside and not (other.multiplies or other in taken):
             yield other
 
 
@@ -136,7 +151,7 @@ def _finding(group: HolderGroup, severity: Severity, kind: Kind, title: str, sum
         other_holders=tuple(map(shortened, dict.fromkeys(others)))[:_MOST_OTHERS],
         sites=evidence.sites((growth.track for growth in group.growths), group.facts.is_chain),
         bytes=group.size,
-        shares=shares.of_growths(group.growths),
+        shares=group.shares,
         estimated=first.estimated or first.share("node_bytes") > 2 * least.COUNTING_ERROR,
         device=evidence.device_of(track),
         **evidence.moment(group.history, int(track.last["sample"])),
@@ -153,24 +168,13 @@ def _holder_note(growth: Growth) -> str | None:
     return f"{'an' if kind[:1].lower() in 'aeiou' else 'a'} {kind}, {pace}"
 
 
-def _with_rates(finding: Finding, group: HolderGroup) -> Finding:
-    return replace(
-        finding, **evidence.rates(group.history, group.rate, group.first.since, finding.device or "")
-    )
-
-
 def _leak(group: HolderGroup) -> Finding | None:
-    if group.rate < least.HOLDER_RATE * group.history.scale:
-        return None
     # A cache of a few keys fills at random moments, and a few of those cannot show that it slows down.
-    if (
-        group.track.type == "dict"
-        and group.first.trend.shape is Shape.STAIRS
-        and group.size < least.CACHE_BYTES
-    ):
+    is_cache = group.track.type == "dict" and group.first.trend.shape is Shape.STAIRS
+    if group.rate < least.HOLDER_RATE * group.history.scale or (is_cache and group.size < least.CACHE_BYTES):
         return None
     finding = _finding(group, Severity.LEAK, group.first.kind, group.pace, _content(group))
-    return replace(_with_rates(finding, group), fix=fix_text(group.facts, group.tracks))
+    return replace(finding, fix=fix_text(group.facts, group.tracks), **group.rates)
 
 
 def _bounded(group: HolderGroup) -> Finding | None:
@@ -184,22 +188,21 @@ def _bounded(group: HolderGroup) -> Finding | None:
     if unread:
         end = "a limit in the source whose value could not be read"
     title = f"A buffer is filling, up to {'its limit' if unread else format_bytes(full)}"
-    finding = _finding(
-        group, Severity.NOTE, Kind.BOUNDED, title, f"{name} grows by {group.pace}, up to {end}."
-    )
-    warning = replace(_with_rates(finding, group), severity=Severity.WARNING)
+    summary = f"{name} grows by {group.pace}, up to {end}."
+    finding = _finding(group, Severity.NOTE, Kind.BOUNDED, title, summary)
+    warning = replace(finding, severity=Severity.WARNING, **group.rates)
     if warning.bytes_left is not None and full - group.size > warning.bytes_left:
         return will_not_fit(warning, name, full)
     warning = replace(warning, steps_left=None)
     if first.kind in (Kind.RETAINED_GRAPH, Kind.VIEW_PINS_STORAGE):
-        summary = f"{finding.summary} Most of that is {_content(group)}."
+        summary += f" Most of that is {_content(group)}."
         return replace(warning, summary=summary, fix=fix_text(Facts(first, None), group.tracks))
     if first.bound_is_declared:
         return finding
     return replace(
         warning,
         title=f"{title}, if its limit is applied",
-        summary=f"{finding.summary} That limit was read from the source, and has not been seen to work.",
+        summary=f"{summary} That limit was read from the source, and has not been seen to work.",
         fix=f"Check that the code that trims {name} runs, or record until it is full. A deque(maxlen=...) "
         "needs no such check.",
     )
@@ -228,7 +231,7 @@ def _levelled(group: HolderGroup) -> Finding | None:
 
 
 def _released(group: HolderGroup) -> Finding | None:
-    peak = int(sum(track.fullest["retained_bytes"] for track in group.tracks))
+    peak = sum(track.peak for track in group.tracks)
     size = format_bytes(peak)
     summary = f"{variables(group.tracks)} fills up to {size} or more, and the program empties it again."
     finding = _finding(group, Severity.NOTE, Kind.PERIODIC, f"{size} comes and goes", summary)

@@ -19,8 +19,6 @@ from recorder.format.objects import UNREAD_BOUND
 
 _JOINS = re.compile(r"\b(cat|concat|concatenate)\(\s*[\[(][^\])]+,")
 """As in `torch.cat([past, new])`, where the result goes by another name."""
-_SCALAR_BYTES, SMALL_TENSOR_BYTES = 8, 1000
-"""The data of a single number, and a tensor that is mostly its own header."""
 _DECLARING_TYPES = ("deque", "_lru_cache_wrapper")
 """For recordings that do not say where a bound came from."""
 
@@ -48,8 +46,7 @@ class Growth:
         self.estimated = bool(track.last["estimated"] == 1)
 
     def series(self, *columns: str) -> Floats:
-        x = self.track.x
-        return self.track.at(x, *columns) - sum(inner.at(x, *columns) for inner in self.inner)
+        return self.track.series(*columns, without=self.inner)
 
     def rate_of(self, *columns: str) -> float:
         return self.trend.rate_of(self.track.x, self.series(*columns))
@@ -63,7 +60,7 @@ class Growth:
         track = self.track
         if self.trend.since > track.x[0] + 0.5 or self.rate <= 0:
             return self.trend.since
-        return float(max(track.x[0] - track["retained_bytes"][0] / self.rate, track.before))
+        return float(max(track.x[0] - track.sizes[0] / self.rate, track.before))
 
     def item_rate(self, track: Track) -> float:
         return self.trend.rate_of(track.x, track["items"])
@@ -83,8 +80,8 @@ class Growth:
         """From here down to where most of the memory is."""
         trail = [self.track]
         while inner := [child for child in trail[-1].children if child.multiplies]:
-            largest = max(inner, key=lambda child: child.fullest["retained_bytes"])
-            if 2 * largest.fullest["retained_bytes"] < trail[-1].fullest["retained_bytes"]:
+            largest = max(inner, key=lambda child: child.peak)
+            if 2 * largest.peak < trail[-1].peak:
                 break
             trail.append(largest)
         # The inside of a library's objects means nothing to the user.
@@ -104,11 +101,11 @@ class Growth:
 
     @property
     def _has_small_tensors(self) -> bool:
-        return 0 < self.rate < SMALL_TENSOR_BYTES * self.rate_of("tensors")
+        return 0 < self.rate < least.SMALL_TENSOR_BYTES * self.rate_of("tensors")
 
     @property
     def has_scalars(self) -> bool:
-        return bool(self.track.last["tensor_bytes"] <= _SCALAR_BYTES * self.track.last["tensors"])
+        return bool(self.track.last["tensor_bytes"] <= least.SCALAR_BYTES * self.track.last["tensors"])
 
     @cached_property
     def bound(self) -> int | None:
@@ -146,7 +143,7 @@ class Growth:
     def _is_made_anew(self) -> bool:
         """Nothing old survives in it, and it is not built from its old self either."""
         track = self.track
-        if track.rows["chained"][-3:].max() == 1 or self.trend.shape is Shape.DOUBLING:
+        if track.is_chained or self.trend.shape is Shape.DOUBLING:
             return False
         single = not track.is_container and not any(child.multiplies for child in track.children)
         if not (is_recent(track) if len(track.ages[0]) else single):
@@ -154,7 +151,7 @@ class Growth:
         if not single:
             return True
         # Inputs get longer at random or in stages. What is appended to gets longer every time.
-        slopes = (np.diff(track["retained_bytes"]) / np.diff(track.x))[track.x[:-1] > self.trend.since]
+        slopes = (np.diff(track.sizes) / np.diff(track.x))[track.x[:-1] > self.trend.since]
         if any(inner.part.link is PathLink.ATTRIBUTE for inner in track.chain) and (slopes > 0).all():
             return False
         even = np.allclose(slopes, self.rate, rtol=least.COUNTING_ERROR / 2)
@@ -169,14 +166,14 @@ class Growth:
                 return False
         if self._has_small_tensors and self.share("tensor_bytes") < least.COUNTING_ERROR:
             return self.rate_of("attached") <= 0
-        scalars = min(self.rate_of("tensor_bytes"), _SCALAR_BYTES * self.rate_of("tensors"))
+        scalars = min(self.rate_of("tensor_bytes"), least.SCALAR_BYTES * self.rate_of("tensors"))
         return self.rate_of("number_bytes") + scalars >= (1 - least.MAIN_SHARE) * self.rate
 
 
 def is_recent(track: Track) -> bool:
     """Whether all its tensors are replaced again and again. A backlog's oldest item gets ever older."""
     steps, ages = track.ages
-    if not len(steps) or track.rows["chained"][-3:].max() == 1:
+    if not len(steps) or track.is_chained:
         return False
     items = track["items"]
     emptied = np.count_nonzero(items[1:] < items[:-1] / 2) > 1
@@ -188,7 +185,7 @@ def is_recent(track: Track) -> bool:
 
 def _trend(track: Track) -> Trend:
     """An estimate from some items wanders. While they stay as large, their exact count shows the trend."""
-    sizes, items, origin = track["retained_bytes"], track["items"], track.history.x[0]
+    sizes, items, origin = track.sizes, track["items"], track.history.x[0]
     trend = detect(track.x, sizes, origin=origin)
     if track.last["estimated"] != 1 or not track.is_container:
         return trend
@@ -204,9 +201,7 @@ def _trend(track: Track) -> Trend:
 def growths(history: History) -> list[Growth]:
     found: list[Growth] = []
     for track in reversed(history.tracks):
-        if (track.multiplies and track.parent) or track.origin == "cycle":
-            continue
-        if not np.ptp(track["retained_bytes"]):
+        if (track.multiplies and track.parent) or track.origin == "cycle" or not np.ptp(track.sizes):
             continue
         trend = _trend(track)
         if trend.shape is Shape.PERIODIC:
@@ -214,12 +209,11 @@ def growths(history: History) -> list[Growth]:
                 found.append(Growth(track, trend))
         elif trend.shape is not Shape.FLAT:
             children = (child for child in track.children if not child.multiplies)
-            inner = sum(max(trend.rate_of(child.x, child["retained_bytes"]), 0) for child in children)
-            whole = trend.rate_of(track.x, track["retained_bytes"])
+            inner = sum(max(trend.rate_of(child.x, child.sizes), 0) for child in children)
+            whole = trend.rate_of(track.x, track.sizes)
             if whole > 0 and whole - inner >= least.MAIN_SHARE * whole:
-                found.append(
-                    Growth(track, trend, outermost(g.track for g in found if track in g.track.chain))
-                )
+                below = outermost(growth.track for growth in found if track in growth.track.chain)
+                found.append(Growth(track, trend, below))
     return found
 
 

@@ -10,14 +10,14 @@ import numpy as np
 from memviewer.analysis.allocator.ledger import last_ledger
 from memviewer.analysis.common.finding import Finding, Kind, Severity, Site
 from memviewer.analysis.common.native_sites import native_sites
-from memviewer.analysis.growth import evidence, shares
+from memviewer.analysis.growth import evidence
 from memviewer.analysis.growth import thresholds as least
 from memviewer.analysis.growth.attribute import Account, Attribution
 from memviewer.analysis.growth.detect import detect
 from memviewer.analysis.growth.history import History, Track
 from memviewer.analysis.growth.holder_findings import will_not_fit
 from memviewer.analysis.growth.holders import Growth, Outcome
-from memviewer.analysis.growth.pools import HELD, PoolKind
+from memviewer.analysis.growth.pools import HELD, MemoryPool, PoolKind
 from memviewer.analysis.growth.rules import MODE_FIXES, variables
 from memviewer.common.units import format_bytes
 from memviewer.store.core.holder_paths import shortened
@@ -30,6 +30,7 @@ _UNNAMED_FIX = (
     "Look at where they are made, and at what they are passed to: an extension, a hook or a cache in native "
     "code may keep them. Drop that reference, or pass it a smaller copy."
 )
+_UNSEARCHED = "arrays, Python objects or native memory. Too few searches ran in that time to name a holder."
 _UNSEARCHED_FIX = (
     "Look for what this process is sent or adds to at each step, such as a Manager's list, and drain or "
     "bound it. A longer recording names the holder."
@@ -83,6 +84,7 @@ _TEXTS = {
 
 def findings(attribution: Attribution, told: list[Finding]) -> Iterator[Finding]:
     """`told` are the findings that have a holder."""
+    history = attribution.history
     unnamed = [growth for growth in attribution.unnamed if growth.outcome is Outcome.LEAK]
     leaks = [finding for finding in told if finding.severity == Severity.LEAK]
     held = [pool for pool in attribution.pools if pool.kind in HELD]
@@ -95,22 +97,22 @@ def findings(attribution: Attribution, told: list[Finding]) -> Iterator[Finding]
         # Blocks that pile up are what keeps malloc's holes apart.
         if not account.unexplained or (pool.kind is PoolKind.FREE and piles_up):
             continue
-        finding = _finding(pool.history, pool.kind, account.remainder, pool.trend.since, pool.device)
-        finding = replace(finding, shares=(shares.with_counter(finding.shares[0], pool),))
+        finding = _finding(history, pool.kind, account.remainder, pool.trend.since, pool.device)
+        finding = _with_counter(finding, pool)
         if pool.kind is PoolKind.TENSORS:
             lines = [site for other in told for site in other.sites]
-            finding = _unnamed_tensors(finding, pool.history, pool.trend.start, here, lines)
+            finding = _unnamed_tensors(finding, history, pool.trend.start, here, lines)
+        elif pool.kind is PoolKind.HEAP:
+            finding = _heap(finding, account, attribution.growths)
         elif refine := _REFINEMENTS.get(pool.kind):
-            finding = refine(finding, account, attribution)
+            finding = refine(finding, pool)
         if finding.severity != Severity.NOTE or (finding.bytes or 0) >= least.PAGE_GAIN:
             yield finding
     # Too small for the pool to show. Beside an estimate, they may just be items that were not looked at.
     for growth in unnamed if not any(leak.estimated for leak in leaks) else ():
-        if growth.rate >= least.HOLDER_RATE * growth.history.scale:
-            finding = _finding(
-                growth.history, PoolKind.TENSORS, growth.rate, growth.since, growth.track.device
-            )
-            yield _unnamed_tensors(finding, growth.history, growth.since, [growth], [])
+        if growth.rate >= least.HOLDER_RATE * history.scale:
+            finding = _finding(history, PoolKind.TENSORS, growth.rate, growth.since, growth.track.device)
+            yield _unnamed_tensors(finding, history, growth.since, [growth], [])
 
 
 def _finding(history: History, pool: PoolKind, rate: float, since: float, device: str) -> Finding:
@@ -123,11 +125,17 @@ def _finding(history: History, pool: PoolKind, rate: float, since: float, device
         fix or None,
         title=f"{format_bytes(rate)} per {history.unit}",
         bytes=round(rate * (end - since)),
-        shares=(shares.unheld(history, np.array([since, end]), np.array([0, rate * (end - since)])),),
+        shares=(history.share(np.array([since, end]), np.array([0, rate * (end - since)])),),
         estimated=True,
         **evidence.rates(history, rate, since, device),
         **evidence.moment(history),
     )
+
+
+def _with_counter(finding: Finding, pool: MemoryPool) -> Finding:
+    gain, later = pool.y - np.interp(pool.trend.since, pool.x, pool.y), pool.x >= pool.trend.since
+    counter = pool.history.steps_or_times(pool.x[later]), gain[later]
+    return replace(finding, shares=(finding.shares[0]._replace(counter=counter),))
 
 
 def _why_no_holder(history: History) -> str:
@@ -160,17 +168,14 @@ def _unnamed_tensors(
     )
 
 
-def _heap(finding: Finding, account: Account, attribution: Attribution) -> Finding:
-    history = attribution.history
+def _heap(finding: Finding, account: Account, growths: list[Growth]) -> Finding:
+    history = account.pool.history
     finding = replace(finding, sites=native_sites(history.run, history.process.index))
     blocks = detect(*history.sampled("python_blocks"))
     if fix := _mode_fix(history, "profiler"):
         return replace(finding, fix=fix)
     if (history.x >= account.pool.trend.since).sum() < least.FEWEST_SAMPLES:
-        summary = (
-            "arrays, Python objects or native memory. Too few searches ran in that time to name a holder."
-        )
-        finding = replace(finding, summary=summary, fix=_UNSEARCHED_FIX)
+        finding = replace(finding, summary=_UNSEARCHED, fix=_UNSEARCHED_FIX)
     elif blocks.rate * _PYTHON_BLOCK >= least.MAIN_SHARE * account.remainder:
         finding = replace(
             finding,
@@ -180,22 +185,15 @@ def _heap(finding: Finding, account: Account, attribution: Attribution) -> Findi
             "gives lines. If a gc.collect() now and then stops it, it is garbage in cycles.",
         )
     # A container that keeps gaining objects such as images, which own more than the search can see.
-    opaque = [
-        growth
-        for growth in attribution.growths
-        if growth.trend.grows and any(t.multiplies and _is_opaque(t) for t in growth.track.below())
-    ]
+    opaque = [g for g in growths if g.trend.grows and any(map(_is_opaque, g.track.below()))]
     if suspect := max(opaque, key=lambda growth: growth.size, default=None):
         track = suspect.track
         note = "probably: the objects in it could not be measured in full"
         sites = finding.sites or evidence.sites([track])
         finding = replace(finding, holder=shortened(track.path), holder_note=note, sites=sites)
-        if suspect.bound:
-            summary = f"{finding.summary} If {track.variable} holds it, it ends at {suspect.bound:,} items."
-            return replace(
-                finding, severity=Severity.WARNING, title=f"RSS grows by {finding.title}", summary=summary
-            )
-    if not len(history.counter("steps", "heap_bytes")[0]):
+    if suspect and suspect.bound:
+        doubt = f"If {suspect.track.variable} holds it, it ends at {suspect.bound:,} items."
+    elif not len(history.counter("steps", "heap_bytes")[0]):
         doubt = "This malloc gives no statistics, so it may be memory that it holds free."
     elif not account.pool.trend.regular:
         doubt = "It rose only a few times, as it also does when a library is first used. Record for longer."
@@ -206,12 +204,12 @@ def _heap(finding: Finding, account: Account, attribution: Attribution) -> Findi
 
 
 def _is_opaque(track: Track) -> bool:
-    return bool(track.type) and track.type not in _MEASURED_TYPES and not track.last["tensors"]
+    return track.multiplies and track.type not in ("", *_MEASURED_TYPES) and not track.last["tensors"]
 
 
-def _copied(finding: Finding, account: Account, attribution: Attribution) -> Finding:
+def _copied(finding: Finding, pool: MemoryPool) -> Finding:
     finding = replace(finding, steps_left=None)
-    many = [track for track in attribution.history.tracks if track.is_container and not track.multiplies]
+    many = [track for track in pool.history.tracks if track.is_container and not track.multiplies]
     largest = max(many, key=lambda track: track.last["python_bytes"], default=None)
     if largest is None or largest.last["python_bytes"] < least.MAIN_SHARE * (finding.bytes or 0):
         return finding
@@ -220,20 +218,18 @@ def _copied(finding: Finding, account: Account, attribution: Attribution) -> Fin
     return replace(finding, holder=shortened(largest.path), holder_note=note)
 
 
-def _outside(finding: Finding, account: Account, attribution: Attribution) -> Finding:
-    history = attribution.history
-    ledger = last_ledger(history.run, history.process.index, account.pool.device)
+def _outside(finding: Finding, pool: MemoryPool) -> Finding:
+    ledger = last_ledger(pool.history.run, pool.history.process.index, pool.device)
     title = f"{finding.title} outside the allocator"
     finding = replace(finding, title=title, figures=ledger.rows if ledger else ())
-    if account.pool.kind is PoolKind.OUTSIDE:
+    if pool.kind is PoolKind.OUTSIDE:
         return finding
     summary = f"{finding.summary} NVML does not say which process holds it, so it may be another's."
     return replace(finding, severity=Severity.WARNING, summary=summary)
 
 
-def _free(finding: Finding, account: Account, attribution: Attribution) -> Finding:
-    pool = account.pool
-    resident = pool.trend.rate_of(*attribution.history.counter("steps", "rss"))
+def _free(finding: Finding, pool: MemoryPool) -> Finding:
+    resident = pool.trend.rate_of(*pool.history.counter("steps", "rss"))
     # Free memory also rises as a program releases what it has loaded, and then takes no more RAM.
     if resident < pool.trend.rate / 2 or pool.gain(resident) < 2 * least.PAGE_GAIN:
         return replace(finding, severity=Severity.NOTE, bytes=0)
@@ -242,13 +238,13 @@ def _free(finding: Finding, account: Account, attribution: Attribution) -> Findi
         severity=Severity.WARNING,
         title=f"malloc fragments by {finding.title}",
         bytes=int(pool.y[-1]),
-        shares=(shares.unheld(pool.history, pool.x, pool.y),),
+        shares=(pool.history.share(pool.x, pool.y),),
     )
 
 
-def _touched(finding: Finding, account: Account, attribution: Attribution) -> Finding:
+def _touched(finding: Finding, pool: MemoryPool) -> Finding:
     """Large arrays take RAM only as they are written, so their sizes say what is still to come."""
-    history = attribution.history
+    history = pool.history
     resident, tensors = (history.counter("steps", name)[1].max(initial=0) for name in ("rss", "tensor_bytes"))
     # Tensors that torch's allocator did not make may be mapped files, which never have to fit.
     sizes = {
@@ -259,21 +255,17 @@ def _touched(finding: Finding, account: Account, attribution: Attribution) -> Fi
     most = max(sizes.values(), default=0)
     arrays = sorted((t for t in sizes if sizes[t] > least.COUNTING_ERROR * most), key=lambda t: -sizes[t])
     full = int(sum(sizes.values()))
+    if arrays and full >= (finding.bytes or 0):
+        name, size, paths = variables(arrays), format_bytes(full), [shortened(t.path) for t in arrays]
+        summary = f"{name}: {size} were set aside, and take RAM as they are written, at {finding.title}."
+        finding = replace(finding, summary=summary, holder=paths[0], other_holders=tuple(paths[1:4]))
+        if finding.bytes_left is not None and full - resident > finding.bytes_left:
+            return will_not_fit(finding, name, full)
     title = f"RSS grows by {finding.title} into memory set aside"
-    if full < (finding.bytes or 0) or not arrays:
-        return replace(finding, severity=Severity.NOTE, title=title, steps_left=None)
-    name, paths = variables(arrays), [shortened(track.path) for track in arrays]
-    summary = (
-        f"{name}: {format_bytes(full)} were set aside, and take RAM as they are written, at {finding.title}."
-    )
-    finding = replace(finding, summary=summary, holder=paths[0], other_holders=tuple(paths[1:4]))
-    if finding.bytes_left is not None and full - resident > finding.bytes_left:
-        return will_not_fit(finding, name, full)
     return replace(finding, severity=Severity.NOTE, title=title, steps_left=None)
 
 
 _REFINEMENTS = {
-    PoolKind.HEAP: _heap,
     PoolKind.COPIED: _copied,
     PoolKind.OUTSIDE: _outside,
     PoolKind.DEVICE: _outside,

@@ -22,16 +22,10 @@ GRAPH_ERRORS = (_SECOND_BACKWARD, _CHANGED_IN_PLACE)
 
 def episodes(before_backward: History, leaking: set[str]) -> Iterator[Finding]:
     """Containers of attached tensors that backward needs, and that are emptied after it."""
-    piles = [
-        track
-        for track in before_backward.tracks
-        if _is_pile(track) and not any(lies_under(path, track.path) for path in leaking)
-    ]
-    if track := max(piles, key=lambda track: track.fullest["retained_bytes"], default=None):
-        size, tensors = (
-            int(track.fullest["retained_bytes"]),
-            counted(int(track.fullest["attached"]), "tensor"),
-        )
+    piles = [track for track in before_backward.tracks if _is_pile(track)]
+    piles = [track for track in piles if not any(lies_under(path, track.path) for path in leaking)]
+    if track := max(piles, key=lambda track: track.peak, default=None):
+        tensors = counted(int(track.fullest["attached"]), "tensor")
         yield Finding(
             Severity.NOTE,
             Kind.PERIODIC,
@@ -39,10 +33,10 @@ def episodes(before_backward: History, leaking: set[str]) -> Iterator[Finding]:
             "they are released after it. This is no leak.",
             "Do not detach these: that would stop learning. To lower the peak, update after fewer actions, "
             "or act under torch.no_grad() and compute the log-probabilities again from the observations.",
-            title=f"Graphs of one episode take {format_bytes(size)}",
+            title=f"Graphs of one episode take {format_bytes(track.peak)}",
             holder=shortened(track.path),
             sites=evidence.sites([track]),
-            bytes=size,
+            bytes=track.peak,
             device=evidence.device_of(track),
             **evidence.moment(before_backward, int(track.fullest["sample"])),
         )
@@ -67,14 +61,11 @@ def second_backward(run: Run, process: Process) -> Iterator[Finding]:
 
     def is_kept(track: Track) -> bool:
         old = _SECOND_BACKWARD in error and 0 <= track.last["oldest_step"] < process.steps
-        inner = any(child.last["attached"] > 0 for child in track.children)
-        return bool(track.last["attached"] > 0 and not inner and (track.last["chained"] == 1 or old))
+        return bool(track.has_own_graph and (track.last["chained"] == 1 or old))
 
     kept = [track for track in history.tracks if is_kept(track) and track.chain[0].origin == "user"]
     carried = [track for track in kept if track.last["chained"] == 1]
-    lists = [
-        t.parent for t in kept if t.parent and any(outer.part.link is PathLink.ITEMS for outer in t.chain)
-    ]
+    lists = [t.parent for t in kept if t.parent and any(o.part.link is PathLink.ITEMS for o in t.chain)]
     if tracks := lists or carried or kept:
         tracks = [next((o.parent for o in t.chain if o.part.link is PathLink.ITEMS), t) or t for t in tracks]
         name = variables(tracks)

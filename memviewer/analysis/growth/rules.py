@@ -14,6 +14,7 @@ from memviewer.store.core.holder_paths import PathLink, PathPart
 
 _HOOKS = ("_backward_hooks", "_forward_hooks", "_forward_pre_hooks", "_post_accumulate_grad_hooks")
 _MODULE_LISTS = ("ModuleList", "ModuleDict", "ParameterList", "ParameterDict", "Sequential")
+_MOST_NAMES = 4
 _FIGURES = PathPart(PathLink.GLOBAL, "matplotlib._pylab_helpers.Gcf.figs")
 
 
@@ -38,11 +39,9 @@ class Facts:
         """The user's source calls a method of the owner and never names the container, as with a metric."""
         if (owner := self.track.parent) is None or not self.attribute:
             return False
-        run = self.growth.history.run
-        lines = [run.source(frame.file).get(frame.line, "") for frame in storing_lines(self.track)]
-        return bool(lines) and all(
-            f"{owner.part.name}." in t and f".{self.attribute}" not in t for t in lines
-        )
+        lines = [self.track.history.run.line(frame) or "" for frame in storing_lines(self.track)]
+        call, own = f"{owner.part.name}.", f".{self.attribute}"
+        return bool(lines) and all(call in line and own not in line for line in lines)
 
 
 class Rule(NamedTuple):
@@ -262,10 +261,10 @@ def fix_text(facts: Facts, tracks: list[Track]) -> str:
     return text
 
 
-def variables(tracks: list[Track], most: int = 4) -> str:
+def variables(tracks: list[Track]) -> str:
     """As `a, b and c`. Many that one object has go by that object's name."""
     names = list(dict.fromkeys(track.variable for track in tracks))
-    if len(names) > most:
+    if len(names) > _MOST_NAMES:
         shared = [outer for outer in tracks[0].chain if all(outer in track.chain for track in tracks)]
         if shared:
             return f"{names[0]} and the {len(names) - 1:,} others like it in {shared[-1].variable}"

@@ -17,6 +17,8 @@ CURVE_RATE = 2 * KIB
 """Up to this, plain numbers are a log that is kept on purpose."""
 CURVE_ITEMS = 14
 """A list that gains this many numbers at each step holds data, and is no such log."""
+SCALAR_BYTES, SMALL_TENSOR_BYTES = 8, 1000
+"""The data of a single number, and a tensor that is mostly its own header."""
 
 POOL_RATE = 2 * KIB
 """Growth with no holder. Loggers and the recorder's own tables drift by some hundreds of bytes."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,15 +17,11 @@ from memviewer.store.core.holder_paths import lies_under
 from memviewer.store.core.run import Process, Run
 from recorder.format.timeline import Ending
 
-
-class Assessment(NamedTuple):
-    findings: list[Finding]
-    accounts: list[Account]
-    """Of its steps or, where there are none, of its time."""
+Assessment = tuple[list[Finding], list[Account]]
 
 
 def process_growth(run: Run, process: Process, loop: Process | None) -> Assessment:
-    """`loop` is the process whose steps are the run's."""
+    """`loop` is the process whose steps are the run's. The accounts are of steps, or else of time."""
     stepped, before_backward, pauses = histories(run, process, loop)
     found, accounts = _of_history(stepped, before_backward) if stepped else ([], [])
     for pause in pauses:
@@ -41,17 +36,15 @@ def process_growth(run: Run, process: Process, loop: Process | None) -> Assessme
     found = [f for f in found if not lies_under(f.holder, *(episode.holder or "" for episode in episodes))]
     moments = (*retained.second_backward(run, process), *retained.notebook_leftovers(run, process))
     fresh = [f for f in moments if not any(lies_under(path, f.holder or "") for path in told)]
-    return Assessment([*found, *episodes, *fresh], accounts)
+    return [*found, *episodes, *fresh], accounts
 
 
 def _of_history(history: History, before_backward: History) -> Assessment:
     piles = cycles.piles(history)
     attribution = Attribution(history, piles)
-    found = [
-        *holder_findings.findings(attribution.growths, before_backward),
-        *cycles.findings(history, piles),
-    ]
-    return Assessment([*found, *pool_findings.findings(attribution, found)], attribution.accounts)
+    found = list(holder_findings.findings(attribution.growths, before_backward))
+    found += cycles.findings(history, piles)
+    return [*found, *pool_findings.findings(attribution, found)], attribution.accounts
 
 
 def _of_pause(pause: History, found: list[Finding], before_backward: History) -> Iterator[Finding]:
@@ -63,18 +56,14 @@ def _of_pause(pause: History, found: list[Finding], before_backward: History) ->
     loading = one.ended == Ending.RUNNING and not one.steps and seconds < least.LOADING_SECONDS
     feeders = tuple(track.path for track in before_backward.tracks if track.rows["feeds_loss"].max() == 1)
     for finding in found:
-        if finding.severity == Severity.LEAK and loading:
-            summary = (
-                f"{finding.summary}. No step has been seen yet, so this may be data that is being loaded."
-            )
-            yield replace(
-                finding, severity=Severity.WARNING, summary=summary, title=f"Growing by {finding.title}"
-            )
+        leaks = finding.severity == Severity.LEAK
+        if leaks and loading:
+            doubt = "No step has been seen yet, so this may be data that is being loaded."
+            summary, title = f"{finding.summary}. {doubt}", f"Growing by {finding.title}"
+            yield replace(finding, severity=Severity.WARNING, summary=summary, title=title)
         elif endless:
             yield finding
-        elif (
-            finding.severity == Severity.LEAK and finding.holder and (finding.bytes or 0) >= least.PILE_BYTES
-        ):
+        elif leaks and finding.holder and (finding.bytes or 0) >= least.PILE_BYTES:
             graphs = finding.kind == Kind.RETAINED_GRAPH and not lies_under(finding.holder, *feeders)
             yield replace(
                 finding,
