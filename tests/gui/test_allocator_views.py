@@ -137,7 +137,7 @@ def test_the_map_follows_the_cursor_zooms_and_finds_a_frame(start, snapshot):
     plain = blocks.picture.colouring.colours
     user.press("/")
     user.type("afterwards")
-    sizes = blocks.picture.layout.blocks["size"]
+    sizes = blocks.picture.layout.live["size"]
     assert sizes[blocks.picture.colouring.colours == plain].tolist() == [20 * MIB]
 
 

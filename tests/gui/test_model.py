@@ -96,7 +96,7 @@ def test_each_block_is_found_where_the_map_draws_it_and_the_smallest_shows(rows)
     state = allocators(run)[0].last()
     blocks = BlockMap(run, state, 500, rows)
     image = blocks.pixels(
-        0, blocks.rows, np.full(len(state.blocks), 0xFFFF0000, np.uint32), 0xFF00FF00, 0xFF0000FF
+        0, blocks.rows, np.full(len(state.live), 0xFFFF0000, np.uint32), 0xFF00FF00, 0xFF0000FF
     )
     for number, block in enumerate(state.blocks):
         start, stop = blocks.tape_of(number)

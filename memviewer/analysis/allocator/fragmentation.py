@@ -9,8 +9,8 @@ import numpy as np
 
 from memviewer.analysis.allocator.facts import known, own_frame, sites_of
 from memviewer.analysis.common.finding import Site
-from memviewer.store.allocator import FREE, Allocator, State
-from memviewer.store.allocator.fold import Ints, Mask
+from memviewer.store.allocator import Allocator, State
+from memviewer.store.allocator.live import distinct
 from memviewer.store.core.run import Run
 from recorder.format import Frame
 from recorder.format.caching import LARGE_SEGMENT, SMALL_SEGMENT
@@ -82,24 +82,19 @@ def cache_of(state: State) -> Cache:
     free, private = segments["size"] - segments["used"], segments["pool"] != 0
     releasable = int(free[~private & (segments["used"] == 0)].sum())
     if (paged := segments["expandable"] & ~private & (segments["used"] > 0)).any():
-        blocks = state.blocks.compress((state.blocks["state"] == FREE) & paged[state.blocks["segment"]])
-        home = segments.take(blocks["segment"])
+        page = np.repeat(np.where(segments["small"], SMALL_SEGMENT, LARGE_SEGMENT), state.counts + 1)
+        gaps = np.flatnonzero(np.repeat(paged, state.counts + 1) & (state.gaps.size >= page))
+        address, size, page = state.gaps.address[gaps], state.gaps.size[gaps], page[gaps]
         # A mapped run starts on a page boundary.
-        page, offset = (
-            np.where(home["small"], SMALL_SEGMENT, LARGE_SEGMENT),
-            blocks["address"] - home["address"],
-        )
-        releasable += int(
-            (np.maximum((offset + blocks["size"]) // page - -(-offset // page), 0) * page).sum()
-        )
+        offset = address - segments["address"][np.searchsorted(segments["address"], address, "right") - 1]
+        releasable += int((((offset + size) // page - -(-offset // page)) * page).sum())
     return Cache(releasable, int(free[~private].sum()) - releasable, int(free[private].sum()))
 
 
 def fragmentation(run: Run, process: int, state: State) -> Fragmentation:
-    blocks, default = state.blocks, state.segments["pool"] == 0
-    free, home = blocks["state"] == FREE, blocks["segment"].astype(np.intp)
-    sizes = blocks["size"].take(np.flatnonzero(free & default[home]))
-    powers = np.frexp(sizes)[1]
+    default = state.segments["pool"] == 0
+    sizes = state.gaps.size[np.repeat(default, state.counts + 1) & (state.gaps.size > 0)].astype(float)
+    powers = np.frexp(sizes)[1].astype(np.intp)
     counts, totals = np.bincount(powers).tolist(), np.bincount(powers, sizes).tolist()
     segments = state.segments.compress(default & (state.segments["used"] < state.segments["size"]))
     streams, unused = segments["stream"], segments["size"] - segments["used"]
@@ -107,39 +102,39 @@ def fragmentation(run: Run, process: int, state: State) -> Fragmentation:
         cache=cache_of(state),
         largest_free_block_bytes=int(sizes.max(initial=0)),
         histogram=tuple(Bin(1 << n >> 1, count, int(totals[n])) for n, count in enumerate(counts) if count),
-        pins=_pins(run, process, state, free, home),
+        pins=_pins(run, process, state),
         free_by_stream={s: int(unused[streams == s].sum()) for s in np.unique(streams).tolist()},
     )
 
 
-def _pins(run: Run, process: int, state: State, free: Mask, home: Ints) -> tuple[Pin, ...]:
-    """`free` and `home` are the blocks' states and segments."""
-    segments = state.segments
+def _pins(run: Run, process: int, state: State) -> tuple[Pin, ...]:
+    segments, live = state.segments, state.live
     pinned = (segments["used"] <= _PINNING_SHARE * segments["size"]) & (segments["pool"] == 0)
     pinned &= ~segments["expandable"] & ~segments["small"]
-    rows = np.flatnonzero(~free & pinned[home])
-    blocks, home = state.blocks.take(rows), home[rows]
-    share = (segments["size"] - segments["used"])[home] / np.bincount(home, minlength=len(segments))[home]
+    rows, counts = np.flatnonzero(np.repeat(pinned, state.counts)), state.counts[pinned]
+    share = np.repeat((segments["size"] - segments["used"])[pinned] / np.maximum(counts, 1), counts)
     holders = run.sample_rows("holders", process, -1 if state.sample is None else state.sample)
-    paths = dict(holders[["holder", "path"]].tolist())
-    held = np.array([*(paths.get(holder, 0) for holder in state.storages["holder"].tolist()), 0], np.int64)
-    origins, which = np.unique(held[blocks["storage"]] << 32 | blocks["stack"], return_inverse=True)
+    path_of = dict(holders[["holder", "path"]].tolist())
+    paths, held = distinct(np.array([*(path_of.get(one, 0) for one in state.storages["holder"].tolist()), 0]))
+    stacks, made = distinct(live.at("stack", rows))
+    frames = [own_frame(run.stack(stack)) for stack in stacks.tolist()]
+    origins, which = distinct(held.take(live["storage"][rows]) * len(stacks) + made)
     numbers: dict[tuple[Frame | None, int], int] = {}
-    keys = ((own_frame(run.stack(origin & 0xFFFFFFFF)), origin >> 32) for origin in origins.tolist())
-    group = np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.intp)[which]
+    keys = ((frames[origin % len(stacks)], int(paths[origin // len(stacks)])) for origin in origins.tolist())
+    group = np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int32)[which]
     totals, pins = np.bincount(group, share), []
     for frame, path in sorted(numbers, key=lambda key: -totals[numbers[key]])[:_MOST_PINS]:
-        rows = np.flatnonzero(group == numbers[frame, path])
-        own = blocks.take(rows[np.argsort(-share[rows], kind="stable")])
+        members = np.flatnonzero(group == numbers[frame, path])
+        own = rows[members[np.argsort(-share[members], kind="stable")]]
         pins.append(
             Pin(
                 site=next(iter(sites_of(run, [frame])), None),
                 holder=run.text(path) or None,
                 blocks=len(own),
-                bytes=int(own["size"].sum()),
+                bytes=int(live["size"][own].sum()),
                 pinned_bytes=round(totals[numbers[frame, path]]),
-                since_step=known(own["step"].min()),
-                addresses=tuple(own["address"].tolist()),
+                since_step=known(live.at("step", own).min()),
+                addresses=tuple(live["address"][own].tolist()),
             )
         )
     return tuple(pins)

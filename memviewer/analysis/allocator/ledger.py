@@ -223,8 +223,7 @@ def last_ledger(run: Run, process: int, device: str) -> Ledger | None:
 
 def state_ledger(run: Run, process: int, state: State) -> Ledger:
     """The ledger from segments and blocks, which show stranded bytes even with expandable segments."""
-    # A free block has requested nothing.
-    requested, cache = int(np.minimum(state.blocks["requested"], state.blocks["size"]).sum()), cache_of(state)
+    requested, cache = int(np.minimum(state.live["requested"], state.live["size"]).sum()), cache_of(state)
     time = np.array([np.inf if state.time is None else state.time])
     beyond, capacity = _device_parts(
         readings(run, process, state.device), time, np.array([state.reserved_bytes], float)

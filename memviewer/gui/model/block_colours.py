@@ -13,6 +13,7 @@ from memviewer.gui.model.block_map import Pixels, blend
 from memviewer.gui.model.layouts import line_of
 from memviewer.gui.model.stacks import CATEGORY_LABELS
 from memviewer.gui.model.subject import Subject
+from memviewer.store.allocator.live import distinct
 from memviewer.store.core.tables import Rows
 from recorder.format.allocator import Action
 from recorder.format.objects import CATEGORIES
@@ -71,7 +72,7 @@ def coloured_lines(subject: Subject) -> list[str]:
 
 
 def by_line(subject: Subject, stacks: Any, used: Any, dark: bool) -> Colouring:
-    numbers, which = np.unique(stacks, return_inverse=True)
+    numbers, which = distinct(stacks)
     top, lines = coloured_lines(subject), [line_of(subject.run, number) for number in numbers.tolist()]
     names = [*zip(top, CYCLE, strict=False), ("No line", "foreign"), ("Other lines", "used")]
     places = np.array([top.index(line) if line in top else -1 if line else len(top) for line in lines], int)

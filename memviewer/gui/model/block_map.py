@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from memviewer.common.units import format_bytes
-from memviewer.store.allocator import FREE, State
+from memviewer.store.allocator import State
 from memviewer.store.core.run import Run
 
 Pixels = npt.NDArray[np.uint32]
@@ -77,10 +77,6 @@ class BlockMap:
                 Heading(self.rows, format_bytes(size[group].sum()), ", ".join([title, *notes]))
             )
             self.rows += share
-        blocks = state.blocks
-        self._address = np.ascontiguousarray(blocks["address"])
-        self._used = blocks["state"] != FREE
-        self._used_before = np.cumsum(np.append(0, blocks["size"] * self._used))
 
     def _covered(self, tape: Any) -> tuple[Any, Any, Any]:
         """For pixels of the tape: whether a segment is there, and the addresses that each spans."""
@@ -93,20 +89,25 @@ class BlockMap:
         return into < length, low, np.maximum(high, low + 1)
 
     def _blocks(self, low: Any, high: Any) -> tuple[Any, Any]:
-        """The block that each range of addresses shows, and the share of it that is in use."""
-        first, last = (np.searchsorted(self._address, x, "right") - 1 for x in (low, high - 1))
+        """For each range of addresses: the first live block in or after it, and the share that is in use."""
+        live = self.state.live
+        if not len(live):
+            return np.zeros(len(low), int), np.zeros(len(low))
+        first, last = (np.searchsorted(live["reach"], x, "right") for x in (low, high))
         below = [
-            self._used_before[n] + (x - self._address[n]) * self._used[n]
+            live["bytes_before"][n]
+            + np.maximum(x - live["address"].take(n, mode="clip"), 0) * (n < len(live))
             for n, x in ((first, low), (last, high))
         ]
-        # Free blocks never touch, so this finds one in use, however small, if there is any.
-        return first + (~self._used[first] & (last > first)), (below[1] - below[0]) / (high - low)
+        return first, (below[1] - below[0]) / (high - low)
 
     def block_at(self, row: int, x: int) -> int | None:
+        """A row of the state's `blocks`: one in use, however small, if the pixel has any."""
         if not (0 <= x < self.width and 0 <= row < self.rows):
             return None
         inside, low, high = self._covered(np.array([row * self.width + x]))
-        return int(self._blocks(low, high)[0][0]) if inside[0] else None
+        (block,), (share,) = self._blocks(low, high)
+        return self.state.find(self.state.live["address"][block] if share else low[0]) if inside[0] else None
 
     def tape_of(self, block: int) -> tuple[int, int]:
         """The pixels of the tape that a block covers."""
@@ -118,14 +119,13 @@ class BlockMap:
         return start, max(int(self._start[place] + (into + one["size"]) * scale + 0.5), start + 1)
 
     def pixels(self, first_row: int, rows: int, colours: Pixels, free: int, background: int) -> Pixels:
-        """One line of pixels for each row. `colours` has one for each block."""
+        """One line of pixels for each row. `colours` has one for each live block."""
         inside, low, high = self._covered(np.arange(first_row * self.width, (first_row + rows) * self.width))
         block, share = self._blocks(low, high)
-        image = blend(
-            free, colours[block], np.where(self._used[block], 0.35 + 0.65 * np.clip(share, 0, 1), 0)
-        )
+        used, image = share > 0, np.full(len(block), free, np.uint32)
+        image[used] = blend(free, colours[block[used]], 0.35 + 0.65 * np.minimum(share[used], 1))
         # A faint line parts neighbours that are wide enough to have one.
-        starts = np.flatnonzero(np.diff(block, prepend=-1))
+        starts = np.flatnonzero(np.diff(2 * block + used, prepend=-1))
         wide = np.diff(starts, append=len(block)) >= 4
         edges = starts[1:][wide[1:] & wide[:-1]]
         image[edges] = blend(image[edges], background, 0.6)

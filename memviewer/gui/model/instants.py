@@ -22,7 +22,6 @@ from memviewer.gui.model.layouts import layout_at, moments, new_blocks, no_sampl
 from memviewer.gui.model.stacks import CATEGORY_LABELS
 from memviewer.gui.model.state import View
 from memviewer.reports.peak import COLOURS
-from memviewer.store.allocator import FREE
 from memviewer.store.core.run import Run
 from memviewer.store.core.tables import Rows
 from recorder.format.objects import CATEGORIES
@@ -145,13 +144,13 @@ def _at_cursor(view: View, stacks: StackIndex) -> tuple[list[Group], str]:
         if subject.device == "cpu" and (subject.samples["stacks_sampled"] > 0).any():
             what += " (only some small blocks have a line)"
         state = layout_at(subject, now)
-        chosen = (
-            state.blocks["state"] != FREE if start is None else new_blocks(state, layout_at(subject, start))
+        chosen = slice(None) if start is None else new_blocks(state, layout_at(subject, start))
+        category, storage, stack, size = (
+            state.live[name][chosen] for name in ("category", "storage", "stack", "size")
         )
-        live, names = state.blocks.compress(chosen), (*CATEGORIES, "")
-        known = (np.append(state.storages[name], 0)[live["storage"]] for name in ("shape", "module"))
-        columns = [live["category"], *known, live["stack"]]
-        return _grouped(columns, live["size"], partial(describe, names.__getitem__)), what
+        known = (np.append(state.storages[name], 0)[storage] for name in ("shape", "module"))
+        columns, names = [category, *known, stack], (*CATEGORIES, "")
+        return _grouped(columns, size, partial(describe, names.__getitem__)), what
     if (sample := view.deep_sample) is None:
         raise MemviewerError(no_samples(subject))
     rows, usage = run.sample_rows("storages", subject.index, sample), subject.usage

@@ -17,8 +17,8 @@ from memviewer.gui.model.state import View
 from memviewer.gui.model.subject import Subject
 from memviewer.gui.model.text import exact_bytes, tensor_type
 from memviewer.store.allocator import FREE, State
+from memviewer.store.allocator.live import LiveBlocks
 from memviewer.store.core.run import Run
-from memviewer.store.core.tables import Rows
 from recorder.format.objects import CATEGORIES
 from recorder.format.timeline import Ending
 
@@ -54,10 +54,10 @@ def moment_at(view: View, x: float | None = None) -> Moment:
         if view.sample in allocator.samples and subject.run.kind != "snapshot":
             return Moment(view.sample, None)
     event = subject.axes.event_at(view.axis, x)
+    if event is not None and view.axis == "event":
+        return Moment(None, event)
     sample = subject.nearest_sample(view.axis, x, np.isin(subject.samples["sample"], allocator.samples))
-    if event is not None and (
-        view.axis == "event" or sample is None or subject.sample_place(sample, view.axis) != x
-    ):
+    if event is not None and (sample is None or subject.sample_place(sample, view.axis) != x):
         return Moment(None, event)
     return Moment(sample, None)
 
@@ -111,16 +111,15 @@ def no_samples(subject: Subject) -> str:
 
 
 def new_blocks(state: State, earlier: State) -> Mask:
-    """The blocks in use that were not there earlier."""
+    """The live blocks that were not there earlier."""
 
-    def identity(blocks: Rows) -> npt.NDArray[np.uint64]:
+    def identity(blocks: LiveBlocks) -> npt.NDArray[np.uint64]:
         mixed = np.zeros(len(blocks), np.uint64)
         for column in (blocks["address"], blocks["size"], blocks["stack"], blocks["step"]):
             mixed = (mixed ^ column.astype(np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
         return mixed
 
-    before = earlier.blocks[earlier.blocks["state"] != FREE]
-    return np.asarray(~np.isin(identity(state.blocks), identity(before)) & (state.blocks["state"] != FREE))
+    return ~np.isin(identity(state.live), identity(earlier.live))
 
 
 def line_of(run: Run, stack: int) -> str | None:

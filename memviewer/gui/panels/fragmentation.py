@@ -28,7 +28,7 @@ from memviewer.gui.widgets.controls import Choice, Splitter, column, search_box
 from memviewer.gui.widgets.feed import Feed
 from memviewer.gui.widgets.panel import Panel
 from memviewer.gui.widgets.table import TableView
-from memviewer.store.allocator import FREE, State
+from memviewer.store.allocator import State
 from recorder.format import Frame
 
 _PINS = (
@@ -40,23 +40,24 @@ _DIMMED = 0.8
 
 
 def _colouring(
-    view: View, layout: State, by: str, search: str, start: Moment | None, marked: tuple[int, ...]
+    view: View, layout: State, by: str, search: str, start: Moment | None
 ) -> block_colours.Colouring:
-    run, blocks = view.subject.run, layout.blocks
-    used = blocks["state"] != FREE
+    run, blocks = view.subject.run, layout.live
+    used = np.ones(len(blocks), bool)
     if by == "category":
         colouring = block_colours.by_category(blocks["category"], used, view.dark)
     elif by == "age":
         colouring = block_colours.by_age(blocks["order"], view.dark)
     else:
         colouring = block_colours.by_line(view.subject, blocks["stack"], used, view.dark)
+    marked = _pinning(view)
     if not search and start is None and not marked:
         return colouring
     lit = matching_stacks(run, search).take(blocks["stack"], mode="clip") if search else used
     if start is not None:
         lit = lit & new_blocks(layout, layout_at(view.subject, start))
     if marked:
-        lit = np.isin(np.arange(len(blocks)), marked)
+        lit = np.isin(blocks["address"], marked)
     return colouring._replace(
         colours=blend(colouring.colours, argb("base", view.dark), np.where(lit, 0, _DIMMED))
     )
@@ -154,7 +155,7 @@ class FragmentationPanel(Panel[tuple[Picture, str]]):
             else ()
         )
         picture = Picture(
-            view.subject.run, moment, layout, _colouring(view, layout, *self._options, start, marked), marked
+            view.subject.run, moment, layout, _colouring(view, layout, *self._options, start), marked
         )
         return picture, _caption(view, moment, layout)
 

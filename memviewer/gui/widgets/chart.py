@@ -5,13 +5,15 @@ from __future__ import annotations
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
-from PySide6.QtCore import QEvent, QLineF, QPointF, QRect, QRectF, QSize, Qt
+from PySide6.QtCore import QEvent, QLineF, QPointF, QRectF, QSize, Qt
 from PySide6.QtGui import (
     QHelpEvent,
     QKeyEvent,
     QMouseEvent,
     QPainter,
+    QPaintEvent,
     QPen,
+    QPixmap,
     QResizeEvent,
     QShowEvent,
     QWheelEvent,
@@ -51,6 +53,8 @@ class Chart(GraphicsView):
         self.ratio: float | None = 1.0
         """Device pixels for each of its own, or None while it is drawn in vectors."""
         self._plotted: object = None
+        self._still: QPixmap | None = None
+        """The scene as last painted, so that a move of the cursor paints none of its items."""
         self._pressed: QPointF | None = None
         self._dragging = False
         self.setCacheMode(QGraphicsView.CacheModeFlag.CacheNone)
@@ -162,20 +166,38 @@ class Chart(GraphicsView):
             view, self.ratio = self.state.view, self.devicePixelRatioF()
             wanted = (self.bounds(), view.axis, view.dark, self.area(), self.ratio)
             if wanted != self._plotted:
-                self._plotted = wanted
+                self._plotted, self._still = wanted, None
                 self.replot(view)
             self.viewport().update()
 
     def export(self, painter: QPainter, target: QRectF, ratio: float | None) -> None:
         self.ratio = ratio
         self.replot(self.state.view)
-        self.render(painter, target, self.rect())
+        painter.save()
+        painter.translate(target.topLeft())
+        painter.scale(target.width() / self.width(), target.height() / self.height())
+        painter.setClipRect(self.rect())
+        self._draw_scene(painter)
+        self._draw_front(painter)
+        painter.restore()
         self.redraw()
 
-    def drawBackground(self, painter: QPainter, rect: QRectF | QRect) -> None:
-        painter.fillRect(self.rect(), paint("base", self.state.view.dark))
+    def paintEvent(self, event: QPaintEvent) -> None:
+        ratio = self.devicePixelRatioF()
+        if self._still is None or self._still.size() != self.size() * ratio:
+            self._still = QPixmap(self.size() * ratio)
+            self._still.setDevicePixelRatio(ratio)
+            with QPainter(self._still) as painter:
+                self._draw_scene(painter)
+        with QPainter(self.viewport()) as painter:
+            painter.drawPixmap(0, 0, self._still)
+            self._draw_front(painter)
 
-    def drawForeground(self, painter: QPainter, rect: QRectF | QRect) -> None:
+    def _draw_scene(self, painter: QPainter) -> None:
+        painter.fillRect(self.rect(), paint("base", self.state.view.dark))
+        self.scene().render(painter, QRectF(self.rect()), QRectF(self.rect()))
+
+    def _draw_front(self, painter: QPainter) -> None:
         self.draw(painter, self.state.view)
         self.draw_over(painter, self.state.view)
 

@@ -11,8 +11,9 @@ import numpy as np
 import numpy.typing as npt
 
 from memviewer.store.allocator.categories import guess_category, join_storages
+from memviewer.store.allocator.live import LiveBlocks, distinct
 from memviewer.store.allocator.samples import Samples
-from memviewer.store.allocator.state import FREE, State, tile
+from memviewer.store.allocator.state import State, segments_around
 from memviewer.store.allocator.trace import Trace
 from memviewer.store.allocator.track import RowsByDevice
 from memviewer.store.core.memory import unknown_rows
@@ -44,10 +45,10 @@ def _index_of(run: Run) -> _Index:
 def guessed_categories(run: Run, stacks: npt.NDArray[np.uint32]) -> npt.NDArray[np.int8]:
     """For each stack number, the category that it suggests: an index into `CATEGORIES`, or -1."""
     guesses = _index_of(run).guesses
-    distinct, which = np.unique(stacks, return_inverse=True)
-    for number in set(distinct.tolist()) - guesses.keys():
+    numbers, which = distinct(stacks)
+    for number in set(numbers.tolist()) - guesses.keys():
         guesses[number] = guess_category(run.stack(number))
-    return np.array([guesses[number] for number in distinct.tolist()], np.int8)[which].reshape(stacks.shape)
+    return np.array([guesses[number] for number in numbers.tolist()], np.int8)[which].reshape(stacks.shape)
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,8 @@ class Allocator:
     def at_sample(self, sample: int) -> State:
         if self._samples is None:
             raise KeyError(sample)
-        segments, blocks = tile(self._samples.content(sample))
+        rows, blocks = self._samples.at(sample)
+        segments = segments_around(rows, blocks)
         moments = self.run.sample_rows("samples", self.process, sample)
         step, time = _moment(moments)
         storages = self._describe(blocks, sample, math.inf)
@@ -79,7 +81,8 @@ class Allocator:
         """The state after an event. Its blocks are joined to the tensors of the last sample before it."""
         if self.trace is None:
             raise IndexError(event)
-        segments, blocks = tile(self.trace.content(event))
+        rows, blocks = self.trace.at(event)
+        segments = segments_around(rows, blocks)
         step, time = _moment(self.trace.events(event, event + 1))
         earlier = self.run.table("samples", self.process)
         earlier = earlier[earlier["time"] <= (time if time is not None else -math.inf)]
@@ -121,7 +124,7 @@ class Allocator:
     def _guessed(self) -> bool:
         return self.run.kind == "snapshot"
 
-    def _describe(self, blocks: Rows, sample: int | None, sampled_at: float) -> Rows:
+    def _describe(self, blocks: LiveBlocks, sample: int | None, sampled_at: float) -> Rows:
         if self._guessed:
             blocks["category"] = guessed_categories(self.run, blocks["stack"])
         if sample is None or self._guessed:
@@ -129,7 +132,7 @@ class Allocator:
         storages = self.run.sample_rows("storages", self.process, sample)
         here = [text for text in np.unique(storages["device"]) if self.run.text(text) == self.device]
         storages = storages[np.isin(storages["device"], here)]
-        join_storages(self.run, blocks, storages, (blocks["state"] != FREE) & ~(blocks["time"] > sampled_at))
+        join_storages(self.run, blocks, storages, sampled_at)
         return storages
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from memviewer.store.allocator.fold import Mask
+from memviewer.store.allocator.live import LiveBlocks
 from memviewer.store.core.run import Run
 from memviewer.store.core.tables import Rows
 from recorder.format import Stack
@@ -36,13 +36,13 @@ def guess_category(stack: Stack) -> int:
     return CATEGORIES.index("other") if stack else -1
 
 
-def join_storages(run: Run, blocks: Rows, storages: Rows, present: Mask) -> None:
-    """Fill in `storage` and `category`, for the blocks that were `present` when `storages` were listed."""
+def join_storages(run: Run, blocks: LiveBlocks, storages: Rows, listed_at: float) -> None:
+    """Fill in `storage` and `category`, for the blocks that were there when `storages` were listed."""
     if not len(storages) or not len(blocks):
         return
     row = np.minimum(np.searchsorted(blocks["address"], storages["address"]), len(blocks) - 1)
     same = (blocks["address"][row] == storages["address"]) & (blocks["size"][row] >= storages["bytes"])
-    matched = np.flatnonzero(same & present[row])
+    matched = np.flatnonzero(same & ~(blocks.at("time", row) > listed_at))
     texts, which = np.unique(storages["category"][matched], return_inverse=True)
     indexes = {name: index for index, name in enumerate(CATEGORIES)}
     blocks["category"][row[matched]] = np.array([indexes.get(run.text(text), -1) for text in texts])[which]

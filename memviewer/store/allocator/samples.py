@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from memviewer.store.allocator.fold import fold
+from memviewer.store.allocator.live import BlockIndex, LiveBlocks
 from memviewer.store.allocator.track import DeviceRows
 from memviewer.store.core.memory import unknown_rows
 from memviewer.store.core.tables import Rows
@@ -37,12 +37,12 @@ class Samples(DeviceRows):
     def numbers(self) -> list[int]:
         return list(self._whole)
 
-    def content(self, sample: int) -> Rows:
-        """The folded state, as rows of `allocator_events`."""
+    def at(self, sample: int) -> tuple[Rows, LiveBlocks]:
+        """The segments, as rows of `allocator_events`, and the blocks."""
         first, place = self._whole[sample]
         rows = self.rows(first, [*self._openings[place + 1 : place + 2], self.row_count][0])
         events = unknown_rows("allocator_events", len(rows))
         for name in _SHARED_COLUMNS:
             events[name] = rows[name]
         events["step"] = rows["first_step"]
-        return fold(events)
+        return BlockIndex(events).after(len(events))

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from memviewer.store.allocator.fold import Ints
+from memviewer.store.allocator.live import BlockIndex, LiveBlocks
 from memviewer.store.allocator.ranges import merged_ranges, within
 from memviewer.store.core.memory import unknown_rows
 from memviewer.store.core.tables import Rows
@@ -45,16 +48,24 @@ BLOCK = np.dtype(
 _NO_BLOCK = np.array((0, 0, 0, FREE, 0, 0, -1, np.nan, -1, -1, -1), BLOCK)
 
 
+class Gaps(NamedTuple):
+    """The free range before each live block and at the end of each segment, by address. Some are empty."""
+
+    address: Ints
+    size: Ints
+
+
 @dataclass(frozen=True)
 class State:
-    """Both arrays are sorted by address, and the blocks tile the segments. Unknown is -1 or NaN.
+    """Everything is sorted by address. Unknown is -1 or NaN.
 
     On `cpu` a segment is an address range, and a free block is "free or not a tensor".
     """
 
     device: str
     segments: Rows
-    blocks: Rows
+    live: LiveBlocks
+    """Has the columns of `BLOCK`, with `pending` for `state` and without `segment`."""
     storages: Rows
     """Rows of the table `storages`, with the shape, dtype and holder of blocks."""
     step: int | None = None
@@ -71,11 +82,38 @@ class State:
 
     @property
     def allocated_bytes(self) -> int:
-        return int(self.blocks["size"][self.blocks["state"] == ALLOCATED].sum())
+        pending = self.live["size"][self.live["pending"]]
+        return int(self.segments["used"].sum() - pending.sum())
 
     @property
     def largest_free_block_bytes(self) -> int:
-        return int(self.blocks["size"][self.blocks["state"] == FREE].max(initial=0))
+        return int(self.gaps.size.max(initial=0))
+
+    @cached_property
+    def counts(self) -> Ints:
+        """The live blocks in each segment, which has one gap more."""
+        return np.diff(_edges(self.segments, self.live))
+
+    @cached_property
+    def gaps(self) -> Gaps:
+        edges, first = _edges(self.segments, self.live), self.segments["address"]
+        start = np.insert(self.live["reach"], edges[:-1], first)
+        stop = np.insert(self.live["address"], edges[1:], first + self.segments["size"])
+        return Gaps(start, np.maximum(stop - start, 0))
+
+    @cached_property
+    def blocks(self) -> Rows:
+        """The live blocks and the free ones, which together tile the segments. Slow where they are many."""
+        numbers, gaps = np.arange(len(self.segments)), np.flatnonzero(self.gaps.size)
+        blocks = np.repeat(_NO_BLOCK, len(self.live) + len(gaps))
+        taken, free = blocks[: len(self.live)], blocks[len(self.live) :]
+        free["address"], free["size"] = self.gaps.address[gaps], self.gaps.size[gaps]
+        free["segment"] = np.repeat(numbers, self.counts + 1)[gaps]
+        for name in set(BLOCK.names or ()) - {"state", "segment"}:
+            taken[name] = self.live[name]
+        taken["state"] = np.where(self.live["pending"], PENDING, ALLOCATED)
+        taken["segment"] = np.repeat(numbers, self.counts)
+        return blocks.take(np.argsort(blocks["address"], kind="stable"))
 
     def find(self, address: int) -> int | None:
         """The row of the block that covers an address."""
@@ -85,35 +123,31 @@ class State:
 
 def tile(content: Rows) -> tuple[Rows, Rows]:
     """The segments and blocks of a folded state, with the gaps filled by free blocks."""
-    is_segment = content["action"] == Action.SEGMENT
-    live = np.flatnonzero(~is_segment)
-    age = np.argsort(content["address"][live], kind="stable")
-    used = content.take(live[age])
-    start, size = np.ascontiguousarray(used["address"]), np.ascontiguousarray(used["size"])
-    segments = _covering(_segments(content.compress(is_segment)), start, start + size)
-    home = _homes(segments, start)
-    segments["used"] = np.bincount(home, size, len(segments))
-
-    # A gap runs from a segment's start or a block's end to the next block's start or the segment's end.
-    gap_start = np.sort(np.concatenate([segments["address"], start + size]), kind="stable")
-    gap_stop = np.sort(np.concatenate([start, segments["address"] + segments["size"]]), kind="stable")
-    gap_start, gap_size = gap_start[gap_stop > gap_start], (gap_stop - gap_start)[gap_stop > gap_start]
-
-    blocks = np.repeat(_NO_BLOCK, len(start) + len(gap_start))
-    taken, free = blocks[: len(start)], blocks[len(start) :]
-    free["address"], free["size"], free["segment"] = gap_start, gap_size, _homes(segments, gap_start)
-    for name in ("address", "size", "stack", "step", "time"):
-        taken[name] = used[name]
-    taken["requested"] = np.where(used["requested"] < 0, size, used["requested"])
-    taken["state"] = np.where(used["action"] == Action.PENDING_BLOCK, PENDING, ALLOCATED)
-    taken["segment"], taken["order"] = home, age
-    return segments, blocks.take(np.argsort(np.concatenate([start, gap_start]), kind="stable"))
+    rows, live = BlockIndex(content).after(len(content))
+    state = State("", segments_around(rows, live), live, unknown_rows("storages", 0))
+    return state.segments, state.blocks
 
 
-def _homes(segments: Rows, addresses: Ints) -> Ints:
-    """The segment of each address. Both are in order."""
-    firsts = np.searchsorted(addresses, segments["address"])
-    return np.repeat(np.arange(len(segments)), np.diff(firsts, append=len(addresses)))
+def segments_around(rows: Rows, live: LiveBlocks) -> Rows:
+    """The segments of `rows`, or where blocks lie outside them as on `cpu`, ranges that cover both."""
+    segments = _segments(rows)
+    edges, ends = _edges(segments, live), segments["address"] + segments["size"]
+    filled = np.diff(edges) > 0
+    if edges[0] or (live["reach"][edges[1:][filled] - 1] > ends[filled]).any():
+        start, stop = live["address"], live["address"] + live["size"]
+        outside = ~within(start, stop, segments["address"], ends)
+        first, last = merged_ranges(
+            np.concatenate([segments["address"], start[outside]]), np.concatenate([ends, stop[outside]])
+        )
+        segments = np.zeros(len(first), SEGMENT)
+        segments["address"], segments["size"] = first, last - first
+    segments["used"] = np.diff(live["bytes_before"][_edges(segments, live)])
+    return segments
+
+
+def _edges(segments: Rows, live: LiveBlocks) -> Ints:
+    """The first live block of each segment, and the end of the last one's."""
+    return np.append(np.searchsorted(live["address"], segments["address"]), len(live))
 
 
 def _segments(rows: Rows) -> Rows:
@@ -124,20 +158,6 @@ def _segments(rows: Rows) -> Rows:
     kind = np.maximum(rows["kind"], 0)
     segments["small"], segments["expandable"] = kind & SMALL != 0, kind & EXPANDABLE != 0
     return segments
-
-
-def _covering(segments: Rows, start: Ints, stop: Ints) -> Rows:
-    """The segments, or where blocks lie outside them as on `cpu`, ranges that cover both."""
-    ends = segments["address"] + segments["size"]
-    outside = ~within(start, stop, segments["address"], ends)
-    if not outside.any():
-        return segments
-    first, last = merged_ranges(
-        np.concatenate([segments["address"], start[outside]]), np.concatenate([ends, stop[outside]])
-    )
-    ranges = np.zeros(len(first), SEGMENT)
-    ranges["address"], ranges["size"] = first, last - first
-    return ranges
 
 
 def untile(state: State) -> Rows:

@@ -11,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from memviewer.store.allocator.fold import ACTIVE_SIGN, ALLOCATED_SIGN, RESERVED_SIGN, Ints, by_action, fold
+from memviewer.store.allocator.live import BlockIndex, LiveBlocks
 from memviewer.store.allocator.ranges import merged_ranges, within
 from memviewer.store.allocator.track import DeviceRows
 from memviewer.store.core.tables import Rows
@@ -18,6 +19,8 @@ from recorder.format.allocator import Action
 
 _BUCKET = 64
 _CHUNK = 65_536
+_KEPT_INDEXES = 3
+"""One takes about 10 MB for a state of 100,000 blocks and the events after it."""
 _ADDS = (ACTIVE_SIGN > 0) | (RESERVED_SIGN > 0)
 _OPENING = by_action(BEGIN=1, RESTATE=1).astype(bool)
 
@@ -84,6 +87,8 @@ class Trace(DeviceRows):
         """For each stretch of events with no state between them: its first event and its first row."""
         self._begins = [0]
         self._buckets = [_EMPTY]
+        self._indexes: dict[int, BlockIndex] = {}
+        """By the number of the full state that each begins with. The last used comes last."""
         self._lock = threading.Lock()
 
     def _index(self, rows: Rows, first: int) -> None:
@@ -133,10 +138,27 @@ class Trace(DeviceRows):
 
     def content(self, event: int, *, before: bool = False) -> Rows:
         """The folded state after an event, or just before it."""
+        _, first = self._states[self._state_before(event)]
+        return fold(self.rows(first, self._row_of(event) + (not before)))
+
+    def at(self, event: int) -> tuple[Rows, LiveBlocks]:
+        """The rows of the segments, and the blocks, after an event. Fast near an event asked for before."""
+        number, stop = self._state_before(event), self._row_of(event) + 1
+        (_, first), *later = self._states[number : number + 2]
+        index = self._indexes.get(number)
+        if index is None or first + index.length < stop:
+            # One look reads no further than it must. After a second, more are likely.
+            end = stop if index is None else later[0][1] if later else self.row_count
+            index = BlockIndex(self.rows(first, end))
+        with self._lock:
+            others = [item for item in self._indexes.items() if item[0] != number]
+            self._indexes = dict([*others, (number, index)][-_KEPT_INDEXES:])
+        return index.after(stop - first)
+
+    def _state_before(self, event: int) -> int:
         if not 0 <= event < self.length:
             raise IndexError(f"no event {event} in a trace of {self.length}")
-        _, first = self._states[bisect_right(self._states, (event, self.row_count)) - 1]
-        return fold(self.rows(first, self._row_of(event) + (not before)))
+        return bisect_right(self._states, (event, self.row_count)) - 1
 
     def chunks(self, start: int, stop: int) -> Iterator[tuple[int, Rows | None, Rows]]:
         """A range in bounded parts: the first event's number, the state before it, and the events.

@@ -1,11 +1,12 @@
 import pickle
+import random
 
 import numpy as np
 import pytest
 
 from memviewer.analysis.allocator import rasters
 from memviewer.reports import torch_snapshot
-from memviewer.store.allocator import allocators, trace, track
+from memviewer.store.allocator import ALLOCATED, FREE, PENDING, allocators, trace, track
 from memviewer.store.allocator.lifetimes import Lifetimes
 from memviewer.store.core.memory import MemoryTables
 from memviewer.store.core.run import Run
@@ -159,6 +160,61 @@ def test_windows_of_interleaved_processes_stay_apart_and_grow_live():
         (7, 1, 3, True, False),
         (1, 1, 2, False, True),
     ]
+
+
+def replayed(segments, live):
+    """The rows of `blocks`, one block at a time. `live` is by address, the oldest first."""
+    rows = []
+    for number, start in enumerate(sorted(segments)):
+        at = start
+        for address in [*sorted(one for one in live if start <= one < start + 1024), start + 1024]:
+            if address > at:
+                rows.append((at, address - at, FREE, number, -1, -1))
+            if address < start + 1024:
+                size, state, step = live[address]
+                rows.append((address, size, state, number, step, list(live).index(address)))
+                at = address + size
+    return rows
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_order_of_visits_to_a_growing_trace_gives_what_a_plain_replay_does(seed):
+    chance, tables, segments, live, truth = random.Random(seed), MemoryTables(), set(), {}, []
+    run, rows = Run(tables, "run"), [{"action": Action.BEGIN}]
+    for step in range(900):
+        start = 1024 * chance.choice([0, 1, 2, 5])
+        address, size = start + 256 * chance.randrange(4), chance.choice([1, 100, 256])
+        if start not in segments or (not any(start <= one < start + 1024 for one in live) and size == 1):
+            action = Action.SEGMENT_FREE if start in segments else Action.SEGMENT_ALLOC
+            segments, address, size = segments ^ {start}, start, 1024
+        elif address not in live:
+            action, live[address] = Action.ALLOC, (size, ALLOCATED, step)
+        elif live[address][1] == ALLOCATED and size == 1:
+            size, _, born = live[address]
+            action, live[address] = Action.FREE_REQUESTED, (size, PENDING, born)
+        else:
+            size, state, _ = live.pop(address)
+            action = Action.FREE if state == ALLOCATED else Action.FREE_COMPLETED
+        rows.append({"action": action, "address": address, "size": size, "step": step})
+        truth.append(replayed(segments, live))
+        if chance.random() < 0.01:
+            rows.append({"action": Action.RESTATE})
+            rows += [{"action": Action.SEGMENT, "address": one, "size": 1024} for one in segments]
+            for address, (size, state, born) in live.items():
+                action = Action.BLOCK if state == ALLOCATED else Action.PENDING_BLOCK
+                rows.append({"action": action, "address": address, "size": size, "step": born})
+        if step % 30 == 29:
+            tables.add("allocator_events", [{"process": 0, "device": "cuda:0", **row} for row in rows])
+            rows, (allocator,) = [], allocators(run)
+            for event in [step, *chance.sample(range(step), 6)]:
+                found, wanted = allocator.at_event(event), truth[event]
+                assert (
+                    found.blocks[["address", "size", "state", "segment", "step", "order"]].tolist() == wanted
+                )
+                assert found.allocated_bytes == sum(row[1] for row in wanted if row[2] == ALLOCATED)
+                assert found.largest_free_block_bytes == max(
+                    row[1] * (row[2] == FREE) for row in [*wanted, [0] * 3]
+                )
 
 
 def sampled(layouts, lost=()):
