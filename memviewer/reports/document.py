@@ -10,8 +10,10 @@ from typing import Any
 from memviewer.analysis import allocator
 from memviewer.analysis.growth.attribute import Account
 from memviewer.reports.content import Entry, Part, Report, worst_ending
+from memviewer.reports.fields import fields
 from memviewer.reports.fit import fit_document
 from memviewer.reports.peak import anatomy_document
+from memviewer.store.core.run import Process
 
 SCHEMA = 1
 
@@ -30,28 +32,9 @@ def report_document(report: Report) -> dict[str, Any]:
         "died_of_memory": any(part.died_of_memory for part in parts),
         "complete": all(part.complete for part in parts),
         "findings": [finding_document(entry) for entry in report.entries],
-        "processes": [
-            {
-                "source": part.run.name,
-                "pid": process.pid,
-                "role": process.role,
-                "rank": process.rank,
-                "name": process.name or None,
-                "steps": process.steps,
-                "step_source": process.step_source,
-                "ended": process.ended,
-            }
-            for part in parts
-            for process in part.processes.values()
-        ],
+        "processes": [_process(part, process) for part in parts for process in part.processes.values()],
         "peaks": [
-            {
-                "source": part.run.name,
-                "device": peak.device,
-                "measure": peak.measure,
-                "bytes": peak.bytes,
-                "exact": peak.exact,
-            }
+            {"source": part.run.name, **fields(peak, "device measure bytes exact")}
             for part in parts
             for peak in part.peaks
         ],
@@ -68,7 +51,7 @@ def report_document(report: Report) -> dict[str, Any]:
         "devices": [device for part in parts for device in _devices(part)],
         "ooms": [_oom(part, oom) for part in parts for oom in allocator.ooms(part.run, part.findings)],
         "gaps": [
-            {"source": part.run.name, "probe": gap.probe, "step": gap.step, "reason": gap.reason}
+            {"source": part.run.name, **fields(gap, "probe step reason")}
             for part in parts
             for gap in part.gaps
         ],
@@ -83,39 +66,30 @@ def report_document(report: Report) -> dict[str, Any]:
 def finding_document(entry: Entry) -> dict[str, Any]:
     finding, process = entry.finding, entry.process
     return {
-        "severity": finding.severity,
-        "kind": finding.kind,
+        **fields(finding, "severity kind"),
         "process": process.role if process else None,
         "pid": process.pid if process else None,
         "rank": process.rank if process else None,
-        "device": finding.device,
-        "bytes": finding.bytes,
+        **fields(finding, "device bytes"),
         "bytes_per_step": _whole(finding.bytes_per_step),
         "bytes_per_second": _whole(finding.bytes_per_second),
-        "estimated": finding.estimated,
-        "since_step": finding.since_step,
-        "bytes_left": finding.bytes_left,
-        "steps_left": finding.steps_left,
+        **fields(finding, "estimated since_step bytes_left steps_left"),
         "seconds_left": _whole(finding.seconds_left),
-        "will_not_fit": finding.will_not_fit,
-        "holder": finding.holder,
-        "other_holders": finding.other_holders,
-        "sites": [
-            {
-                "file": s.file,
-                "line": s.line,
-                "function": s.function,
-                "role": s.role,
-                "source": s.source,
-                "guessed": s.guessed,
-            }
-            for s in finding.sites
-        ],
-        "summary": finding.summary,
-        "fix": finding.fix,
+        **fields(finding, "will_not_fit holder other_holders"),
+        "sites": [fields(site, "file line function role source guessed") for site in finding.sites],
+        **fields(finding, "summary fix"),
         "figures": [{"label": label, "bytes": size} for label, size in finding.figures],
         "ignored_by": entry.ignored_by,
         "source": entry.part.run.name,
+    }
+
+
+def _process(part: Part, process: Process) -> dict[str, Any]:
+    return {
+        "source": part.run.name,
+        **fields(process, "pid role rank"),
+        "name": process.name or None,
+        **fields(process, "steps step_source ended"),
     }
 
 
@@ -140,13 +114,13 @@ def _devices(part: Part) -> Iterator[dict[str, Any]]:
         what_if = what_ifs.get((one.process, one.name))
         yield {
             **_owner(part, one.process),
-            **_fields(one, "name model capacity_bytes reserved_bytes allocated_bytes segments"),
-            **_fields(one, "largest_free_block_bytes pinned_host_bytes"),
+            **fields(one, "name model capacity_bytes reserved_bytes allocated_bytes segments"),
+            **fields(one, "largest_free_block_bytes pinned_host_bytes"),
             "ledger": one.ledger.parts,
             "what_if": what_if
             and {
-                **_fields(what_if, "steps recorded_peak_bytes replayed_peak_bytes"),
-                "estimates": [_fields(e, "setting peak_reserved_bytes fits") for e in what_if.estimates],
+                **fields(what_if, "steps recorded_peak_bytes replayed_peak_bytes"),
+                "estimates": [fields(e, "setting peak_reserved_bytes fits") for e in what_if.estimates],
             },
         }
 
@@ -154,8 +128,8 @@ def _devices(part: Part) -> Iterator[dict[str, Any]]:
 def _oom(part: Part, oom: allocator.PostMortem) -> dict[str, Any]:
     return {
         **_owner(part, oom.process),
-        **_fields(oom, "device step requested_bytes request_exact largest_usable_block_bytes"),
-        **_fields(oom, "allocated_bytes reserved_bytes free_bytes cause summary fix"),
+        **fields(oom, "device step requested_bytes request_exact largest_usable_block_bytes"),
+        **fields(oom, "allocated_bytes reserved_bytes free_bytes cause summary fix"),
         "holders": [{"holder": path, "bytes": size} for path, size in oom.holders],
     }
 
@@ -163,10 +137,6 @@ def _oom(part: Part, oom: allocator.PostMortem) -> dict[str, Any]:
 def _owner(part: Part, index: int) -> dict[str, Any]:
     process = part.processes.get(index)
     return {"source": part.run.name, "pid": process and process.pid, "rank": process and process.rank}
-
-
-def _fields(record: object, names: str) -> dict[str, Any]:
-    return {name: getattr(record, name) for name in names.split()}
 
 
 def _whole(size: float | None) -> int | None:

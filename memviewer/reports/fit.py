@@ -18,6 +18,7 @@ from memviewer.analysis.fit import (
 )
 from memviewer.common.units import format_bytes
 from memviewer.reports.card import Card
+from memviewer.reports.fields import fields
 
 _MOST_IN_A_LINE = 3
 _CROWDED, _ROOMY = 0.8, 1.25
@@ -90,12 +91,8 @@ def fit_cards(answer: Answer) -> Iterator[Card]:
 
 
 def _range(prediction: Prediction) -> str:
-    low = format_bytes(prediction.low_bytes)
-    return (
-        f"{low} or more"
-        if prediction.high_bytes is None
-        else f"{low} to {format_bytes(prediction.high_bytes)}"
-    )
+    low, high = format_bytes(prediction.low_bytes), prediction.high_bytes
+    return f"{low} or more" if high is None else f"{low} to {format_bytes(high)}"
 
 
 def _room_rows(answer: Answer) -> Iterator[tuple[str, str]]:
@@ -159,13 +156,8 @@ def peak_rows(answer: Answer) -> Iterator[tuple[str, str]]:
     """For the card of a peak that fitted."""
     room, batch = answer.predictor.room, answer.recorded_batch
     crowded = room is not None and answer.recorded.peak_bytes > _CROWDED * room.bytes
-    if (
-        room
-        and batch
-        and not crowded
-        and isinstance(answer.largest, int)
-        and answer.largest >= _ROOMY * batch
-    ):
+    has_room = room and not crowded
+    if has_room and batch and isinstance(answer.largest, int) and answer.largest >= _ROOMY * batch:
         yield "room", f"The batch can grow from {batch:,} to {answer.largest:,} (an estimate)."
     elif answer.advice:
         best = answer.advice[:_MOST_IN_A_LINE]
@@ -190,10 +182,7 @@ def fit_document(answer: Answer) -> dict[str, Any]:
         "changes": [
             {
                 **_prediction_document(answer, one.prediction),
-                **{
-                    name: getattr(one, name)
-                    for name in ("title", "saving_bytes", "code", "same_result", "caveat")
-                },
+                **fields(one, "title saving_bytes code same_result caveat"),
             }
             for one in answer.advice
         ],
@@ -202,9 +191,8 @@ def fit_document(answer: Answer) -> dict[str, Any]:
 
 def _prediction_document(answer: Answer, prediction: Prediction) -> dict[str, Any]:
     changes = replace(prediction.changes, batch_size=prediction.changes.batch_size or answer.recorded_batch)
-    sizes = ("peak_bytes", "low_bytes", "high_bytes", "reserved_bytes", "phase", "fits")
     return {
-        **{name: getattr(prediction, name) for name in sizes},
-        **{name: getattr(changes, name) for name in ("batch_size", "accumulate", "checkpoint", "optimizer")},
+        **fields(prediction, "peak_bytes low_bytes high_bytes reserved_bytes phase fits"),
+        **fields(changes, "batch_size accumulate checkpoint optimizer"),
         "precision": "bf16" if changes.bf16 else None,
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import PureWindowsPath
 from typing import Any
@@ -17,6 +18,7 @@ from memviewer.common.units import format_bytes
 from memviewer.reports import fit
 from memviewer.reports.card import Card
 from memviewer.reports.content import Part
+from memviewer.reports.fields import fields
 
 Row = tuple[str, str]
 
@@ -82,11 +84,7 @@ def _percent(size: int, peak: Anatomy) -> str:
 
 
 def _section(label: str, peak: Anatomy, parts: Sequence[tuple[int, str]], rest: str | None) -> list[Row]:
-    shown = [
-        part
-        for place, part in enumerate(parts[:_MOST_ROWS])
-        if not place or part[0] >= _LEAST_SHARE * peak.bytes
-    ]
+    shown = [*parts[:1], *(part for part in parts[1:_MOST_ROWS] if part[0] >= _LEAST_SHARE * peak.bytes)]
     if shown and rest and (left := peak.bytes - sum(size for size, _ in shown)):
         shown.append((left, rest))
     return [
@@ -101,12 +99,10 @@ def _block(group: BlockGroup, folder: str) -> str:
         words.append(f"[{', '.join(map(str, group.shape))}]")
     elif group.count > 1:
         words.append(format_bytes(group.bytes / group.count))
-    described = group.content in (Content.MAPPED, Content.RECOMPUTED)
-    words.append(
-        f"{group.category.label}, {group.content},"
-        if described
-        else str(group.content or group.category.label)
-    )
+    if group.content in (Content.MAPPED, Content.RECOMPUTED):
+        words.append(f"{group.category.label}, {group.content},")
+    else:
+        words.append(str(group.content or group.category.label))
     owned = group.category in (Category.PARAMETERS, Category.GRADIENTS, Category.OPTIMIZER)
     if group.operation and not owned:
         words.append(f"from {group.operation}")
@@ -166,14 +162,7 @@ def bar_parts(peak: Anatomy) -> list[tuple[str, str, int]]:
 
 def anatomy_document(peak: Anatomy) -> dict[str, Any]:
     return {
-        "bytes": peak.bytes,
-        "device": peak.device,
-        "step": peak.step,
-        "phase": peak.phase,
-        "no_grad": peak.no_grad,
-        "guessed": peak.guessed,
-        "run_peak_bytes": peak.run_peak_bytes,
-        "failed_request_bytes": peak.failed_request_bytes,
+        **fields(peak, "bytes device step phase no_grad guessed run_peak_bytes failed_request_bytes"),
         "by_category": {str(category): size for category, size in peak.by_category.items()},
         "by_module": [_module_document(share) for share in peak.by_module],
         "by_folded_module": [{**_module_document(one), "count": one.count} for one in peak.by_folded_module],
@@ -194,7 +183,7 @@ def _module_document(share: ModuleShare) -> dict[str, Any]:
 
 
 def _site_document(site: Site) -> dict[str, Any]:
-    return {"file": site.file, "line": site.line, "function": site.function, "source": site.source}
+    return fields(site, "file line function source")
 
 
 def pairs(before: Sequence[Anatomy], after: Sequence[Anatomy]) -> Iterator[tuple[Anatomy, Anatomy]]:
@@ -209,22 +198,18 @@ def devices_of(old: Anatomy, new: Anatomy) -> str:
 
 
 def category_changes(old: Anatomy, new: Anatomy) -> list[Change]:
-    sizes = (
-        (category, old.by_category.get(category, 0), new.by_category.get(category, 0))
-        for category in Category
-    )
-    return [Change(new.device, category.label, one, other) for category, one, other in sizes if one or other]
+    sizes = ((kind, old.by_category.get(kind, 0), new.by_category.get(kind, 0)) for kind in Category)
+    return [Change(new.device, kind.label, one, other) for kind, one, other in sizes if one or other]
 
 
 def module_changes(old: Anatomy, new: Anatomy) -> list[Change]:
     """Largest change first."""
     if old.guessed or new.guessed:
         return []
-    sides: list[dict[str, int]] = [{}, {}]
-    for side, peak in zip(sides, (old, new), strict=True):
+    before, after = Counter[str](), Counter[str]()
+    for side, peak in ((before, old), (after, new)):
         for share in peak.by_folded_module:
-            name = spoken(share.model, share.name)
-            side[name] = side.get(name, 0) + share.bytes
-    sizes = [(name, sides[0].get(name, 0), sides[1].get(name, 0)) for name in sides[0] | sides[1]]
+            side[spoken(share.model, share.name)] += share.bytes
+    sizes = [(name, before[name], after[name]) for name in {**before, **after}]
     sizes.sort(key=lambda row: -abs(row[2] - row[1]))
     return [Change(new.device, *row) for row in sizes if row[1] != row[2]]

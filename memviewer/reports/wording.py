@@ -93,11 +93,8 @@ def _urgent_cards(report: Report) -> Iterator[Card]:
     verdicts = [entry for entry in urgent if is_fatal(entry) or entry.finding.severity == Severity.LEAK]
     for entry in verdicts:
         yield entry_card(report, entry)
-        if (
-            entry is next(one for one in verdicts if one.part is entry.part)
-            and is_fatal(entry)
-            and entry.part.fit
-        ):
+        first = next(one for one in verdicts if one.part is entry.part)
+        if entry is first and is_fatal(entry) and entry.part.fit:
             yield fit.post_mortem_card(entry.part.fit, _prefix(report, entry.part))
     yield from _verdicts(report, urgent)
     yield from (entry_card(report, entry) for entry in urgent[len(verdicts) :])
