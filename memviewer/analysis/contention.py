@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -43,9 +43,8 @@ class Stretch(NamedTuple):
 def findings(run: Run) -> list[Finding]:
     """At most one for each cause: that of the worst hit process, with the others as `similar`."""
     trainers = list(dict.fromkeys([*(p for p in run.processes() if p.role == "main"), *_trainers(run)]))
-    causes: tuple[Callable[[Run, Process], Iterator[tuple[Stretch, Finding]]], ...] = (_cores, _swap, _gpu)
     result = []
-    for cause in causes:
+    for cause in (_cores, _swap, _gpu):
         if hits := [(*hit, process) for process in trainers for hit in cause(run, process)]:
             stretch, finding, worst = max(hits, key=lambda hit: hit[0].level * hit[0].seconds)
             result.append(
@@ -89,11 +88,9 @@ def _cores(run: Run, process: Process) -> Iterator[tuple[Stretch, Finding]]:
         own = max(int(runs) if runs.isdecimal() else 0, len(_trainers(run)))
         if own > 1:
             summary += f" {own} of your runs were on this machine at once."
+        severity = Severity.WARNING if own > 1 else Severity.NOTE
         title = f"Waits for a core {share} of the time"
-        yield (
-            stretch,
-            Finding(Severity.WARNING if own > 1 else Severity.NOTE, Kind.CONTENTION, summary, fix, title),
-        )
+        yield stretch, Finding(severity, Kind.CONTENTION, summary, fix, title)
 
 
 def _swap(run: Run, process: Process) -> Iterator[tuple[Stretch, Finding]]:
@@ -106,12 +103,8 @@ def _swap(run: Run, process: Process) -> Iterator[tuple[Stretch, Finding]]:
             "Whatever touches that memory waits for the disk."
         )
         fix = "Free some RAM: run fewer jobs or DataLoader workers at once, or load less data."
-        yield (
-            stretch,
-            Finding(
-                Severity.WARNING, Kind.CONTENTION, summary, fix, f"{size} in swap", bytes=int(stretch.level)
-            ),
-        )
+        title, level = f"{size} in swap", int(stretch.level)
+        yield stretch, Finding(Severity.WARNING, Kind.CONTENTION, summary, fix, title, bytes=level)
 
 
 def _gpu(run: Run, process: Process) -> Iterator[tuple[Stretch, Finding]]:
@@ -136,10 +129,8 @@ def _gpu(run: Run, process: Process) -> Iterator[tuple[Stretch, Finding]]:
             fix = "nvidia-smi lists them. Give each job a GPU of its own with CUDA_VISIBLE_DEVICES."
             # One other process may well be an idle notebook, and NVML does not say who keeps the GPU busy.
             severity = Severity.WARNING if count > 1 else Severity.NOTE
-            yield (
-                stretch,
-                Finding(severity, Kind.CONTENTION, summary, fix, f"GPU shared with {company}", device=device),
-            )
+            title = f"GPU shared with {company}"
+            yield stretch, Finding(severity, Kind.CONTENTION, summary, fix, title, device=device)
 
 
 def _stretch(series: Series, levels: Floats, threshold: float) -> Stretch | None:

@@ -41,7 +41,7 @@ class Gap(NamedTuple):
 
 
 def peaks(run: Run, totals: Sequence[DeviceTotals] | None = None) -> list[Peak]:
-    """`totals` are those of `cuda.devices`, for a caller that has them already."""
+    """`totals` are those of `allocator.devices`, for a caller that has them already."""
     found = [
         Peak(one.name, measure, size, one.process, one.peak_exact)
         for one in (devices(run) if totals is None else totals)

@@ -39,11 +39,10 @@ def open_runs(
     with ExitStack() as undo:
         for source in [os.fspath(source) for source in sources]:
             remote = None if files.exists(source) else split_source(source)
-            found = (
-                open_remote(*remote, progress, remote_command)
-                if remote
-                else files.open_files(source, progress)
-            )
+            if remote:
+                found = open_remote(*remote, progress, remote_command)
+            else:
+                found = files.open_files(source, progress)
             runs += map(undo.enter_context, found)
         runs = merge_launches(runs)
         undo.pop_all()

@@ -72,11 +72,8 @@ def _failures(reports: list[PostMortem]) -> Iterator[Finding]:
 
 def _fragmentation(run: Run, totals: DeviceTotals) -> Finding | None:
     """Reserved memory that even the peak of allocated bytes did not use."""
-    detail, reserved, allocated = (
-        totals.fragmentation,
-        totals.peak_reserved_bytes,
-        totals.peak_allocated_bytes,
-    )
+    detail = totals.fragmentation
+    reserved, allocated = totals.peak_reserved_bytes, totals.peak_allocated_bytes
     if detail is None or not reserved or allocated is None:
         return None
     cache = detail.cache

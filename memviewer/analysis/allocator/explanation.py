@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from memviewer.analysis.allocator import causes
 from memviewer.analysis.allocator.causes import Cause
-from memviewer.analysis.allocator.error_advice import ADVICE, PROBABLE_ADVICE, SMALLER_BATCH
+from memviewer.analysis.allocator.error_advice import ADVICE, PROBABLE_ADVICE, SMALLER_BATCH, Advice
 from memviewer.analysis.allocator.messages import ALLOCATORS, Message, parse
 from memviewer.common.errors import MemviewerError
 from memviewer.common.units import format_bytes as size
@@ -94,10 +94,8 @@ def explain(text: str) -> Explanation:
             "that ends with it"
         )
     told = explain_message(message)
-    worth_recording = told.cause in (Cause.TENSORS, Cause.UNKNOWN, Cause.RAM) and message.source not in (
-        "mps",
-        "xpu",
-    )
+    recordable = message.source not in ("mps", "xpu")
+    worth_recording = recordable and told.cause in (Cause.TENSORS, Cause.UNKNOWN, Cause.RAM)
     return replace(told, fix=f"{told.fix} {_RECORD_IT}") if worth_recording else told
 
 
@@ -108,7 +106,8 @@ def explain_message(message: Message) -> Explanation:
         cause, sentences = _judge(message, outside, others)
         title, fix = f"out of memory: {causes.TITLES[cause]}", _allocator_fix(message, cause)
     else:
-        cause, title, sentences, fix = _judge_other_source(message)
+        title, cause, meaning, fix = _judge_other_source(message)
+        sentences = [meaning]
     for memory in dict.fromkeys(MEMORIES[source] for source in message.other_sources):
         sentences.append(f"An earlier error in the text is about {_MEMORY_NAMES[memory]}.")
     summary = " ".join(sentences)
@@ -143,8 +142,8 @@ def _device(message: Message) -> str | None:
     return None if message.device is None else f"{kind}:{message.device}"
 
 
-def _judge_other_source(message: Message) -> tuple[Cause, str, list[str], str]:
-    """The cause, the title, the summary's sentences and the fix."""
+def _judge_other_source(message: Message) -> Advice:
+    """The advice for its source, with the message's figures."""
     advice = (PROBABLE_ADVICE.get(message.source) if message.probable else None) or ADVICE[message.source]
     request, capacity = message.requested, message.capacity
     sentences = [advice.meaning]
@@ -157,24 +156,18 @@ def _judge_other_source(message: Message) -> tuple[Cause, str, list[str], str]:
         sentences.append(f"The process held {size(message.this_process)}.")
     if capacity is not None:
         sentences.append(f"The limit is {size(capacity)}.")
-    if (
-        request is None
-        or advice.cause not in (Cause.RAM, Cause.TENSORS, Cause.OUTSIDE)
-        or message.source == "mapping"
-    ):
-        return advice.cause, advice.title, sentences, advice.fix
+    advice = advice._replace(meaning=" ".join(sentences))
+    size_matters = advice.cause in (Cause.RAM, Cause.TENSORS, Cause.OUTSIDE) and message.source != "mapping"
+    if request is None or not size_matters:
+        return advice
     # With no limit stated, MPS refused the request for its size alone.
     refused = message.source == "mps" and message.allocated is None
     if refused or request > (capacity or _BEYOND_ANY_MACHINE):
         sentences.append("That one request is the cause: it would not fit even with everything else freed.")
-        return (
-            Cause.REQUEST,
-            f"{advice.title}: {causes.TITLES[Cause.REQUEST]}",
-            sentences,
-            causes.REMEDIES[Cause.REQUEST],
-        )
+        title = f"{advice.title}: {causes.TITLES[Cause.REQUEST]}"
+        return Advice(title, Cause.REQUEST, " ".join(sentences), causes.REMEDIES[Cause.REQUEST])
     check = "Check that the failing line is meant to allocate so much. " * (request >= _LARGE_REQUEST)
-    return advice.cause, advice.title, sentences, check + advice.fix
+    return advice._replace(fix=check + advice.fix)
 
 
 def _allocator_fix(message: Message, cause: Cause) -> str:
@@ -191,14 +184,10 @@ def _is_capped(message: Message) -> bool:
 
 
 def _outside(message: Message) -> int | None:
-    if (
-        message.capacity is None
-        or message.free is None
-        or message.allocated is None
-        or message.cached is None
-    ):
+    capacity, free, allocated, cached = message.capacity, message.free, message.allocated, message.cached
+    if capacity is None or free is None or allocated is None or cached is None:
         return None
-    rest = message.capacity - message.free - message.allocated - message.cached
+    rest = capacity - free - allocated - cached
     return max(rest, 0) if rest > -_PRECISION else None
 
 
@@ -227,10 +216,8 @@ def _judge(message: Message, outside: int | None, others: int | None) -> tuple[C
             f"That is a whole segment, which the allocator asks for to hold {_SEGMENTS[request]}."
         )
     if message.rejected:
-        return Cause.UNKNOWN, [
-            *sentences,
-            "The allocator rejected it, as it would exceed the process's limit.",
-        ]
+        sentences.append("The allocator rejected it, as it would exceed the process's limit.")
+        return Cause.UNKNOWN, sentences
     if _is_capped(message):
         sentences.append(f"The process may use only {size(message.allowed)}.")
     if reason := _why_never_fits(message, request, outside):
@@ -239,12 +226,8 @@ def _judge(message: Message, outside: int | None, others: int | None) -> tuple[C
         return Cause.UNKNOWN, [*sentences, "The message is cut off before the figures that would show why."]
     if message.free is None:
         held = f"Of {size(capacity)}, PyTorch has allocated {size(message.allocated)}."
-        full = message.allocated + request > capacity
-        return Cause.TENSORS if full else Cause.UNKNOWN, [
-            *sentences,
-            held,
-            "The message does not say what is free.",
-        ]
+        cause = Cause.TENSORS if message.allocated + request > capacity else Cause.UNKNOWN
+        return cause, [*sentences, held, "The message does not say what is free."]
 
     reserved = message.allocated + (cached or 0)
     room = message.free if message.allowed is None else min(message.free, max(message.allowed - reserved, 0))

@@ -18,7 +18,6 @@ _AUTOGRAD_NODE = re.compile(r"Backward\d*(::apply|$)|AccumulateGrad")
 class DeviceFacts(NamedTuple):
     model: str | None
     capacity: int | None
-    backend: str | None
     settings: Settings
 
 
@@ -35,13 +34,12 @@ def device_rows(run: Run, table: str, process: int, device: str) -> Rows:
 def device_facts(run: Run, process: int, device: str) -> DeviceFacts:
     rows = device_rows(run, "devices", process, device)
     if not len(rows):
-        return DeviceFacts(None, None, None, Settings())
+        return DeviceFacts(None, None, Settings())
     row = rows[-1]
     settings = Settings(
         bool(row["expandable"] == 1), max(int(row["max_split_bytes"]), 0), run.text(row["settings"])
     )
-    model, backend = run.text(row["name"]) or None, run.text(row["backend"]) or None
-    return DeviceFacts(model, known(row["capacity_bytes"]), backend, settings)
+    return DeviceFacts(run.text(row["name"]) or None, known(row["capacity_bytes"]), settings)
 
 
 def own_frame(stack: Stack) -> Frame | None:

@@ -46,7 +46,7 @@ class AllocatorModel:
     def __init__(self, settings: Settings, limit: int | None = None, oldest_first: bool = False) -> None:
         """`oldest_first` breaks ties between equal free blocks as torch does from 2.13 on."""
         self.settings, self.limit, self._oldest_first = settings, limit, oldest_first
-        self.reserved = self.peak_reserved = self.retries = 0
+        self.reserved = self.peak_reserved = 0
         self.segments: dict[int, Segment] = {}
         self.blocks: dict[int, tuple[int, Segment]] = {}
         """The size and segment of each block that is not free, by address."""
@@ -68,7 +68,6 @@ class AllocatorModel:
             found = self._grow(pool, size)
         if not found:
             self.empty_cache()
-            self.retries += 1
             found = self._grow(pool, size)
         if not found:
             raise OutOfMemory

@@ -45,7 +45,6 @@ class Estimate:
 class WhatIf:
     process: int
     device: str
-    first_event: int
     events: int
     steps: tuple[int, int] | None
     """The first and the last step of those events, as counts of completed steps."""
@@ -119,12 +118,10 @@ class _Replay:
             return
         # The ages of segments are not recorded. The driver mostly hands out descending addresses.
         order = np.argsort(np.where(segments["expandable"], 1, -1) * segments["address"]).tolist()
-        homes = {
-            row: self.model.add_segment(Pool(pool or False, small, stream), address, size, expandable)
-            for row, (address, size, _, stream, pool, small, expandable, _) in zip(
-                order, segments[order].tolist(), strict=True
-            )
-        }
+        homes = {}
+        for row in order:
+            address, size, _, stream, pool, small, expandable, _ = segments[row].tolist()
+            homes[row] = self.model.add_segment(Pool(pool or False, small, stream), address, size, expandable)
         free_start: dict[int, int] = {}
         for address, size, row in used[["address", "size", "segment"]].tolist():
             first = free_start.get(row, int(segments["address"][row]))
@@ -277,7 +274,6 @@ def what_if(allocator: Allocator) -> WhatIf | None:
     return WhatIf(
         process=allocator.process,
         device=allocator.device,
-        first_event=stretch.start,
         events=len(stretch),
         steps=(int(steps.min()), int(steps.max())) if len(steps) else None,
         run_peak_bytes=run_peak,

@@ -76,12 +76,8 @@ def _batches(predictor: Predictor, short: bool, others: Changes | None = None) -
         largest = min(predictor.largest_batch_size(changes), largest) or 1
     # Equal parts keep the effective batch size.
     parts = next(count for count in range(-(-size // largest), size + 1) if size % count == 0)
-    yield replace(
-        changes,
-        batch_size=size // parts
-        if 2 * (size // parts) >= min(largest, size // 2)
-        else min(largest, size // 2),
-    )
+    equal, most = size // parts, min(largest, size // 2)
+    yield replace(changes, batch_size=equal if 2 * equal >= most else most)
 
 
 def _checkpoints(predictor: Predictor, short: bool) -> Iterator[Changes]:

@@ -266,11 +266,8 @@ class _Rewrite:
         half = np.array(self._half, bool)
         # A kernel's own buffers shrink with its tensors.
         half_calls = [end for end, (is_half, _) in self._calls.items() if is_half]
-        half |= (
-            (blocks["elements"] == 0)
-            & np.isin(blocks["origin"], half_calls)
-            & (blocks["power"][:, LIKELY] > 0)
-        )
+        buffers = (blocks["elements"] == 0) & (blocks["power"][:, LIKELY] > 0)
+        half |= buffers & np.isin(blocks["origin"], half_calls)
         blocks["bytes"][half] /= 2
         blocks["item_bytes"][half] //= 2
         return copied(blocks, casts, weights)
@@ -280,9 +277,7 @@ def with_autocast(steps: Steps, blocks: Rows) -> Rows:
     if steps.uses_autocast:
         raise NotPredictable("the recorded step already runs under autocast")
     parameters = steps.parameters
-    if (
-        2 * parameters["bytes"][parameters["item_bytes"] == 4, LIKELY].sum()
-        < parameters["bytes"][:, LIKELY].sum()
-    ):
+    sizes = parameters["bytes"][:, LIKELY]
+    if 2 * sizes[parameters["item_bytes"] == 4].sum() < sizes.sum():
         raise NotPredictable("most of the weights are not float32, so autocast has nothing to lower")
     return _Rewrite(steps, blocks).run()

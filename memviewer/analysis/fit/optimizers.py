@@ -157,11 +157,7 @@ def with_accumulation(steps: Steps, blocks: Rows) -> Rows:
     if not fresh.any():
         return blocks
     summed = blocks[fresh & alive_at(blocks, np.append(blocks["born"][fresh].max(), _updates(steps))[-1])]
-    summed["born"], summed["died"] = (
-        blocks["born"][in_phase(blocks, StepPhase.FORWARD)].min(initial=np.inf),
-        np.inf,
-    )
-    summed["born"] = np.minimum(summed["born"], blocks["born"][fresh].min())
+    summed["born"], summed["died"] = blocks["born"][fresh | in_phase(blocks, StepPhase.FORWARD)].min(), np.inf
     # The engine hands a node's gradients on before it runs the next node.
     backward = blocks[in_phase(blocks, StepPhase.BACKWARD)]
     turns = np.sort(backward["born"][1:][np.diff(backward["origin"]) != 0])

@@ -119,18 +119,13 @@ class Predictor:
         batch = self.batch or BatchSize(1, "unknown")
         found = [scaling.with_powers(steps, batch) for steps in self.recorded.parts]
         if self._second is not None and self.batch:
-            other = self._second.main
-            ratio = (
-                infer_batch_size(other, self.recorded.main).size
-                / infer_batch_size(self.recorded.main, other).size
-            )
+            main, other = self.recorded.main, self._second.main
+            ratio = infer_batch_size(other, main).size / infer_batch_size(main, other).size
             if ratio == 1:
                 raise NotPredictable(f"both recordings have a batch size of {batch.size:,}")
             parts = zip(self.recorded.parts, found, strict=True)
-            if (
-                max(scaling.measure_powers(steps, own, other, ratio) for steps, own in parts)
-                < _MOSTLY_MATCHED
-            ):
+            matched = max(scaling.measure_powers(steps, own, other, ratio) for steps, own in parts)
+            if matched < _MOSTLY_MATCHED:
                 raise NotPredictable(
                     "the two recordings run other operators, so more than the batch size differs"
                 )
@@ -296,10 +291,8 @@ class Predictor:
         least, _, timeline, event, _ = self._peak(smallest, LOW)
         if least <= self.room.bytes:
             return None
-        sizes, live = (
-            timeline.sizes(self.ratio(smallest), LOW),
-            alive_at(timeline.blocks, timeline.times[event]),
-        )
+        sizes = timeline.sizes(self.ratio(smallest), LOW)
+        live = alive_at(timeline.blocks, timeline.times[event])
         parts = np.bincount(timeline.blocks["category"][live], sizes[live], len(CATEGORIES))
         named = [
             f"{CATEGORIES[at].label} {format_bytes(parts[at])}"

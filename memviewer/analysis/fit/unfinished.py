@@ -19,7 +19,6 @@ from memviewer.analysis.fit.step import (
 )
 from memviewer.analysis.fit.timeline import Timeline
 from memviewer.analysis.peak.anatomy import Category, StepPhase
-from memviewer.analysis.peak.modules import ModuleName
 from memviewer.analysis.peak.phases import PHASES
 from memviewer.store.core.tables import Rows
 
@@ -41,12 +40,9 @@ def is_open_ended(steps: Steps) -> bool:
 
 def _unreached(steps: Steps) -> tuple[float, Rows]:
     """The part of the model that was entered, and the parameters of the rest."""
-    entered = {
-        steps.modules.find(one) for one in np.unique(steps.trace.rows["module"][steps.entries]).tolist()
-    }
-    parameters = steps.parameters
-    owners: list[ModuleName | None] = [steps.modules.find(number) for number in parameters["module"].tolist()]
-    reached = np.array([owner in entered for owner in owners], bool)
+    called = np.unique(steps.trace.rows["module"][steps.entries]).tolist()
+    entered, parameters = set(map(steps.modules.find, called)), steps.parameters
+    reached = np.array([steps.modules.find(one) in entered for one in parameters["module"].tolist()], bool)
     if len(steps.backward_moments) or not reached.any():
         return 1.0, parameters[:0]
     sizes = parameters["bytes"][:, LIKELY]

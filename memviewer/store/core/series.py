@@ -131,11 +131,8 @@ class RowRange:
         step, time, low = self._step, self._time, self._cover.column(column)[self._order]
         high = self._cover.column(column, "high")[self._order] if len(self._cover.merged) else low
         if self._points is not None and np.count_nonzero(_known(high)) > self._points:
-            step, time, (low, high) = (
-                step[self._starts],
-                time[self._starts],
-                extremes(low, high, self._starts),
-            )
+            step, time = step[self._starts], time[self._starts]
+            low, high = extremes(low, high, self._starts)
         known = _known(high)
         return Series(step[known], time[known], low[known].astype(np.float64), high[known].astype(np.float64))
 

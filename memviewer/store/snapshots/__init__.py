@@ -23,14 +23,13 @@ _READER_SHARE = 0.8
 
 
 def import_snapshot(
-    path: str | os.PathLike[str], progress: Callable[[float, str], None] | None = None
+    path: str | os.PathLike[str], progress: Callable[[float, str], None] = lambda fraction, text: None
 ) -> Run:
     """Read a pickle, JSON or memory_viz page, gzipped or not. `progress` may raise, to cancel."""
     name = Path(path).name
 
     def report(fraction: float) -> None:
-        if progress is not None:
-            progress(fraction, f"Reading {name}")
+        progress(fraction, f"Reading {name}")
 
     try:
         with open(path, "rb") as file:

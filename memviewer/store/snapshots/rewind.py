@@ -109,14 +109,8 @@ def _blocks(
 ) -> tuple[Rows, Ints, Ints]:
     """The blocks before the events; and the address and size of every block, by address."""
     at = np.flatnonzero(action <= Action.FREE_COMPLETED)
-    action, address, requested = (
-        np.concatenate([column[at], final[name]])
-        for name, column in (
-            ("action", action),
-            ("address", events["address"]),
-            ("requested", events["requested"]),
-        )
-    )
+    action = np.concatenate([action[at], final["action"]])
+    address, requested = (np.append(events[name][at], final[name]) for name in ("address", "requested"))
     lives = _lives(action, address, requested, "block")
     spans = _spans(lives, np.append(at, np.full(len(final), len(events))), action, address)
     size = requested[lives.first]
