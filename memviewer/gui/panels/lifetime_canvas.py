@@ -41,6 +41,8 @@ def events_in_view(view: View) -> tuple[float, float]:
 class Canvas(Chart):
     """Its own axis is always events, so that a traced window fills it however short that is."""
 
+    reloads = False
+
     def __init__(self, state: ViewState, changed: Callable[[], None]) -> None:
         super().__init__(state)
         self.drawn: Drawn | None = None

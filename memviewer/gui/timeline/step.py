@@ -27,6 +27,8 @@ _READING = Lane("step", "", empty="Reading the traced step…")
 class StepChart(LaneTrack):
     """Its axis is the step's allocations and frees in order, so it has a range and a pointer of its own."""
 
+    reloads = False
+
     def __init__(self, session: OpenRuns) -> None:
         self.picture: StepPicture | None = None
         self.bands: list[Band] = []

@@ -134,7 +134,8 @@ class Timeline(QWidget):
                 self._lanes.removeWidget(track)
                 self._lanes.insertWidget(place, track)
             self._lanes.setStretch(place, lane.weight)
-            track.present(lane)
+            if track.lane is not lane:
+                track.present(lane)
             small = track.legend.height + _SMALL
             fixed = 0 if len(lanes) == 1 else small * (place > 0 and not equals) if lane.curves else _LEGEND
             track.setMinimumHeight(fixed or (small + 12 * (lane.weight - 1) if equals else _LEAST))

@@ -47,6 +47,9 @@ class Chart(GraphicsView):
     The coordinates of its scene are its pixels.
     """
 
+    reloads = True
+    """Whether it is given new data, and redrawn, whenever a live run has grown."""
+
     def __init__(self, state: ViewState) -> None:
         super().__init__()
         self.state = state
@@ -63,7 +66,14 @@ class Chart(GraphicsView):
         self.setFocusPolicy(Qt.FocusPolicy.ClickFocus)
         self.setAcceptDrops(False)
         self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Preferred)
-        state.listen(lambda view: self.refresh())
+        self._subject = state.view.subject
+        state.listen(self._view_changed)
+
+    def _view_changed(self, view: View) -> None:
+        grown, self._subject = view.following and view.subject is not self._subject, view.subject
+        # The old data in the new range would cost as much again as the new data that is on its way.
+        if not (grown and self.reloads):
+            self.refresh()
 
     @cached_property
     def plot(self) -> Plot:
@@ -163,11 +173,10 @@ class Chart(GraphicsView):
 
     def refresh(self) -> None:
         if self.isVisible():
-            view, self.ratio = self.state.view, self.devicePixelRatioF()
-            wanted = (self.bounds(), view.axis, view.dark, self.area(), self.ratio)
+            view = self.state.view
+            wanted = (self.bounds(), view.axis, view.dark, self.area())
             if wanted != self._plotted:
                 self._plotted, self._still = wanted, None
-                self.replot(view)
             self.viewport().update()
 
     def export(self, painter: QPainter, target: QRectF, ratio: float | None) -> None:
@@ -185,6 +194,8 @@ class Chart(GraphicsView):
     def paintEvent(self, event: QPaintEvent) -> None:
         ratio = self.devicePixelRatioF()
         if self._still is None or self._still.size() != self.size() * ratio:
+            self.ratio = ratio
+            self.replot(self.state.view)
             self._still = QPixmap(self.size() * ratio)
             self._still.setDevicePixelRatio(ratio)
             with QPainter(self._still) as painter:
