@@ -78,7 +78,7 @@ def _match(before: Run, old: list[Finding], after: Run, new: list[Finding]) -> I
     for likeness in likenesses:
         for earlier in list(old):
             key = likeness(earlier, 0)
-            later = next((f for f in new if f.severity == earlier.severity and likeness(f, 1) == key), None)
+            later = next((f for f in new if _nature(f) == _nature(earlier) and likeness(f, 1) == key), None)
             if key is not None and later is not None:
                 old.remove(earlier)
                 new.remove(later)
@@ -89,14 +89,34 @@ def _match(before: Run, old: list[Finding], after: Run, new: list[Finding]) -> I
         yield FindingChange("unknown" if hidden else "gone", finding, None)
 
 
+def _nature(finding: Finding) -> tuple[Severity, str]:
+    """What two findings must share to be the same. The title of a failure is its cause."""
+    return finding.severity, finding.title if finding.kind == Kind.OOM else ""
+
+
+def in_own_steps(run: Run, finding: Finding, text: str) -> str:
+    """A DataLoader worker's steps are its batches, of which it has fewer than the run has steps."""
+    if finding.process not in _workers(run):
+        return text
+    return text.replace("per step", "per batch").replace(" steps", " batches").replace("step ", "batch ")
+
+
+def _workers(run: Run) -> dict[int | None, int]:
+    """The batches of each DataLoader worker."""
+    return {one.index: one.steps for one in run.processes() if one.step_source == "batch"}
+
+
 def _why_hidden(leak: Finding, before: Run, after: Run) -> str | None:
     """Why `after` might not show a leak that is still there."""
     if reason := overview.why_unjudged(after):
         return reason
     old, new = overview.loop_steps(before), overview.loop_steps(after)
+    if leak.process in (workers := _workers(before)):
+        old, new = workers[leak.process], max(_workers(after).values(), default=new)
     since = leak.since_step or 0
     if new < min(old, since + max(_STEPS_TO_SHOW, since // 2)):
-        return f"it has only {counted(new, 'step')}, and the leak began at step {since:,}"
+        reason = f"it has only {counted(new, 'step')}, and the leak began at step {since:,}"
+        return in_own_steps(before, leak, reason)
     return None
 
 

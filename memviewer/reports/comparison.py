@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from memviewer.analysis.common.finding import Severity
-from memviewer.analysis.compare import Comparison, FindingChange
+from memviewer.analysis.compare import Comparison, FindingChange, in_own_steps
 from memviewer.analysis.differences import Change
 from memviewer.analysis.peak import Anatomy, leading
 from memviewer.common.units import format_bytes, format_change
 from memviewer.reports import peak, wording
 from memviewer.reports.card import Card
-from memviewer.reports.content import Entry, Report
+from memviewer.reports.content import Report
 from memviewer.reports.document import finding_document
 
 _VERDICTS = {
@@ -32,7 +32,7 @@ def comparison_cards(comparison: Comparison, report: Report) -> Iterator[Card]:
     yield Card(_VERDICTS[comparison.verdict], comparison.summary)
     for change in comparison.findings:
         if change.finding.severity != Severity.NOTE or change.status != "unchanged":
-            yield _finding_card(change, _entry(report, change))
+            yield _finding_card(change, report)
     for part in report.parts:
         yield from wording.caveats(report, part)
     yield from _table("Peak memory", comparison.peaks)
@@ -90,21 +90,24 @@ def _peaks(report: Report) -> Iterator[tuple[Anatomy, Anatomy]]:
     return peak.pairs(*(leading(part.anatomies) for part in report.parts))
 
 
-def _entry(report: Report, change: FindingChange) -> Entry:
-    return next(entry for entry in report.entries if entry.finding is change.finding)
-
-
-def _finding_card(change: FindingChange, entry: Entry) -> Card:
+def _finding_card(change: FindingChange, report: Report) -> Card:
     finding = change.finding
+    entry = next(entry for entry in report.entries if entry.finding is finding)
+
+    def worded(text: str) -> str:
+        return in_own_steps(entry.part.run, finding, text)
+
     if finding.severity == Severity.NOTE:
-        return Card("NOTE", f"{change.status}: {wording.headline(finding)}")
+        return Card("NOTE", f"{change.status}: {worded(wording.headline(finding))}")
     speed = wording.rate(finding) if finding.severity == Severity.LEAK else None
-    text = f"{finding.severity}: {speed or wording.headline(finding)}"
-    if change.before and change.after and wording.rate(change.before):
-        text += f", was {wording.rate(change.before)}"
-    rows = wording.finding_rows(entry)
-    if change.after is None:
-        rows = [row for row in rows if row[0] in ("what", "held by")]
+    text = f"{finding.severity}: {worded(speed or wording.headline(finding))}"
+    if change.before and change.after and (earlier := wording.rate(change.before)):
+        text += f", was {in_own_steps(report.parts[0].run, change.before, earlier)}"
+    rows = [
+        (label, worded(value) if label in ("what", "held by") else value)
+        for label, value in wording.finding_rows(entry)
+        if change.after or label in ("what", "held by")
+    ]
     return Card(_STATUSES[change.status], text, tuple(rows))
 
 

@@ -31,7 +31,7 @@ def test_a_recording_has_a_ledger_that_adds_up_a_capacity_and_a_mark(start, leak
     assert user.view.sample == mark.sample and "global frames" in user.details
     whole = sum(row.values[1] for row in user.panel.parts.rows.rows if row.values[1] != "unknown")
     assert user.readings("device")["Capacity"] == format_bytes(whole)
-    assert {"Parameters", "Cached", "Outside"} <= user.readings("device").keys()
+    assert {"Parameters", "Reusable", "Outside"} <= user.readings("device").keys()
     user.choose(user.space.header.device, "cpu")
     assert (
         user.lane("device").lane.title == "CPU tensors"

@@ -4,12 +4,14 @@ from PySide6.QtCore import QPoint, Qt
 from PySide6.QtGui import QColor
 from PySide6.QtWidgets import QApplication, QDialog, QLabel
 
+from memviewer.analysis.common.finding import Finding, Kind, Severity
 from memviewer.common.palette import colour
 from memviewer.common.units import format_bytes
+from memviewer.gui.model.verdict import ranked
 from memviewer.store import open_run
 from tests.gui.programs import MARKUP, SPIKE
-from tests.gui.scenes import write_steps
-from tests.support.synthetic import BEGAN, Synthetic
+from tests.gui.scenes import MIB, write_steps
+from tests.support.synthetic import BEGAN, STEP_SECONDS, Synthetic
 
 
 def test_a_click_sets_the_cursor_of_every_lane(start, leaky):
@@ -149,6 +151,48 @@ def test_the_categories_at_a_sample_are_the_models(start, leaky):
     weights = 4 * (64 * 256 + 256 + 256 * 256 + 256)
     readings = user.readings("device")
     assert (readings["Parameters"], readings["Gradients"]) == (format_bytes(weights),) * 2
+
+
+def test_a_process_that_was_watched_from_outside_shows_its_gpu_and_that_it_was_left(start, tmp_path):
+    with Synthetic(tmp_path / "run.h5") as made:
+        made.add_process(0)
+        made.batch.add("info", [{"process": -1, "key": "detached", "value": "yes"}])
+        seen = [{"process": 0, "step": 0, "time": BEGAN + second} for second in range(5)]
+        made.batch.add("watch", [{**row, "rss": 600 * MIB} for row in seen])
+        made.batch.add("gpu_watch", [{**row, "device": "gpu:0", "process_bytes": 804 * MIB} for row in seen])
+    user = start(made.path)
+    assert user.space.charts.timeline.main is user.lane("device") and "Detached" in user.details
+    assert user.readings("device") == {"This process": "804 MiB"}
+
+
+def test_a_share_does_not_grow_before_its_device_and_pinned_memory_lasts(start, tmp_path):
+    with Synthetic(tmp_path / "run.h5") as made:
+        made.add_process(0)
+        made.add_steps(1, 41, cuda=True, spike=40)
+        for sample, (step, size) in enumerate([(10, 0), (40, 1024 * MIB)]):
+            key = {"process": 0, "sample": sample, "step": step, "time": BEGAN + (step + 0.6) * STEP_SECONDS}
+            made.batch.add("samples", [{**key, "trigger": "step", "complete": 1}])
+            sizes = {"retained_bytes": size, "tensor_bytes": size}
+            made.batch.add(
+                "holders", [{**key, **sizes, "holder": 0, "path": "global late", "device": "cuda:0"}]
+            )
+        made.batch.add("pinned_steps", [{"process": 0, "step": 2, "time": BEGAN, "reserved_bytes": MIB}])
+    user = start(made.path, view="timeline")
+    user.space.session.state.go(holder="global late")
+    user.rest()
+    share, host = user.lane("device").lane.curves[-1].points, user.lane("host").lane.curves
+    assert share.at(39) < MIB and share.at(40) == 1024 * MIB
+    assert next(curve for curve in host if curve.label == "Pinned").points.x[[0, -1]].tolist() == [2, 40]
+
+
+@pytest.mark.parametrize(("device", "first"), [("cuda:0", Kind.NATIVE), ("cpu", Kind.OOM)])
+def test_a_leak_leads_a_fatal_failure_only_on_the_device_that_failed(tmp_path, device, first):
+    with Synthetic(tmp_path / "run.h5") as made:
+        made.add_process(0)
+        made.batch.add("endings", [{"process": 0, "time": BEGAN + 1, "how": "oom"}])
+    leak = Finding(Severity.LEAK, Kind.NATIVE, "", device=device)
+    with open_run(made.path) as run:
+        assert ranked(run, [leak, Finding(Severity.WARNING, Kind.OOM, "", device="cuda:0")])[0].kind == first
 
 
 def test_a_legend_explains_its_terms_and_hides_a_curve(start, long_run):

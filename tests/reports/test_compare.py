@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from memviewer.analysis.common.finding import Finding, Kind, Severity
 from memviewer.analysis.compare import compare
 from memviewer.analysis.diagnosis import diagnose
 from memviewer.store import open_run
@@ -62,6 +63,18 @@ def test_a_renamed_holder_is_the_same_leak(leaky):
         assert (
             compare(before, after, lambda run: [leak if run is before else renamed]).verdict == "still-leaks"
         )
+
+
+@pytest.mark.parametrize(
+    ("cause", "statuses"), [("fragmentation", ["unchanged"]), ("activations", ["new", "gone"])]
+)
+def test_two_failures_are_the_same_only_if_their_cause_is(fixed, cause, statuses):
+    def failure(run):
+        title = f"out of memory: {'fragmentation' if run is before else cause}"
+        return [Finding(Severity.WARNING, Kind.OOM, "", title=title, process=0, device="cuda:0")]
+
+    with open_run(fixed.path) as before, open_run(fixed.path) as after:
+        assert [change.status for change in compare(before, after, failure).findings] == statuses
 
 
 def test_snapshots_compare_by_line(cli, shared):

@@ -19,7 +19,7 @@ from memviewer.gui.model.opening import Request
 from memviewer.gui.model.state import View, ViewState
 from memviewer.gui.model.steps import StepList, read_steps, steps_version
 from memviewer.gui.model.subject import Subject
-from memviewer.gui.model.verdict import leading_finding
+from memviewer.gui.model.verdict import leading_finding, ranked
 from memviewer.gui.model.views import STEP_PANES, pane_of, view_of
 from memviewer.store.core.run import Run
 
@@ -161,7 +161,9 @@ class OpenRuns(QObject):
             self.analysis_error = error
             self._take_findings(run, tuple(findings))
 
-        self.jobs.submit("analysis", lambda: diagnose(run), ended, lambda error: ended((), error))
+        self.jobs.submit(
+            "analysis", lambda: ranked(run, diagnose(run)), ended, lambda error: ended((), error)
+        )
 
     def _take_findings(self, run: Run, findings: tuple[Finding, ...]) -> None:
         self._findings[run] = findings

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import PureWindowsPath
 
-from memviewer.analysis.common.finding import Severity
-from memviewer.analysis.compare import Comparison, FindingChange
+from memviewer.analysis.common.finding import Kind, Severity
+from memviewer.analysis.compare import Comparison, FindingChange, in_own_steps
 from memviewer.analysis.differences import Change
 from memviewer.analysis.peak import Anatomy, anatomies, leading
 from memviewer.gui.model.rows import Row
@@ -15,12 +15,16 @@ from memviewer.reports import peak
 from memviewer.store.core.run import Run
 
 
-def finding_row(number: int, change: FindingChange) -> Row:
+def finding_row(number: int, change: FindingChange, pair: tuple[Run, Run]) -> Row:
     finding, holder = change.finding, change.finding.holder or ""
     ink = "good" if change.status == "gone" else str(finding.severity)
-    text = f"{finding.severity}: {finding.title or finding.kind}   {holder}"
+    title, tip = (
+        in_own_steps(pair[change.after is not None], finding, text)
+        for text in (finding.title or finding.kind, finding.summary)
+    )
+    text = f"{finding.severity}: " * (finding.kind != Kind.OOM) + f"{title}   {holder}"
     ink = "text" if finding.severity == Severity.NOTE else ink
-    return Row(number, (change.status, text), change, tip=finding.summary, ink=ink)
+    return Row(number, (change.status, text), change, tip=tip, ink=ink)
 
 
 def _section(title: str, changes: Iterable[Change], whole: Change | None = None) -> list[Row]:
@@ -51,7 +55,7 @@ def change_rows(comparison: Comparison, before: Run, after: Run) -> list[Row]:
     steps = " and ".join(
         f"{step:,}" for step in dict.fromkeys(comparison.steps) if step is not None and step >= 0
     )
-    at = f" at step {steps}" if steps else ""
+    at = f" at step{'s' * (' and ' in steps)} {steps}" if steps else ""
     live = _section(f"Live tensors{at}, by category", comparison.categories)
     live += _section(f"Live tensors{at}, by line", comparison.lines)
     peaks = []

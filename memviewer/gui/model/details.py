@@ -7,6 +7,7 @@ from typing import Any
 from memviewer.analysis import overview
 from memviewer.analysis.common.finding import Finding, Kind
 from memviewer.analysis.common.holder_tree import find, holder_tree, walk
+from memviewer.analysis.compare import in_own_steps
 from memviewer.analysis.peak import Anatomy
 from memviewer.analysis.peak.steps import TracedStep
 from memviewer.common.errors import MemviewerError
@@ -22,7 +23,6 @@ from memviewer.gui.model.state import View
 from memviewer.gui.model.steps import anatomy_of
 from memviewer.gui.model.subject import TimelineMark, describe_run
 from memviewer.gui.model.text import exact_bytes, tensor_type
-from memviewer.gui.model.verdict import in_own_steps
 from memviewer.reports.peak import headline, peak_rows
 from memviewer.reports.wording import rough_steps
 from memviewer.store.allocator import FREE, PENDING, allocator_of
@@ -93,7 +93,7 @@ def _holder_link(path: str, changes: dict[str, Any] | None = None) -> Link:
 
 def _finding(page: Page, view: View, finding: Finding) -> None:
     def worded(text: str) -> str:
-        return in_own_steps(view.subject, finding, text)
+        return in_own_steps(view.subject.run, finding, text)
 
     page.title(worded(finding.title or finding.kind), finding.severity)
     summary = worded(finding.summary)

@@ -116,4 +116,7 @@ def resting_place(view: View) -> dict[str, Any]:
         return {**at_moment(view, None, subject.peak_event), "panel": "peak"}
     if not len(subject.samples):
         return {"panel": "peak" if subject.traced_rows else "processes"}
-    return at_moment(view, subject.nearest_sample(view.axis, view.extent[1], ~subject.triggered("exit")))
+    last = at_moment(view, subject.nearest_sample(view.axis, view.extent[1], ~subject.triggered("exit")))
+    # One sample, as from `export_snapshot`, shows no growth.
+    single = len(subject.samples) == 1 and not subject.live and subject.allocator and subject.device != "cpu"
+    return {**last, "panel": "fragmentation"} if single else last

@@ -61,21 +61,21 @@ def size_at(view: View, share: Share, x: Floats, sizes: Floats | None = None) ->
     return np.interp(x, own, share.sizes if sizes is None else sizes, left=0)
 
 
-def _total(view: View, shares: Sequence[Share]) -> Points:
+def total_of(view: View, shares: Sequence[Share]) -> Points:
     x = np.unique(np.concatenate([_places(view.subject, view.axis, share, share.x) for share in shares]))
     return Points.of(x, sum(size_at(view, share, x) for share in shares))
 
 
 def place_of_figure(view: View, finding: Finding) -> float:
     """Where the chart has the size that the finding states."""
-    total = _total(view, finding.shares).take(slice(None, None, -1))
+    total = total_of(view, finding.shares).take(slice(None, None, -1))
     return float(total.x[np.abs(total.high - (finding.bytes or 0)).round().argmin()])
 
 
 def growth_lane(view: View) -> Lane:
     shares, finding = shares_in(view), view.finding
     assert finding is not None
-    total = _total(view, shares)
+    total = total_of(view, shares)
     sampled = total.x if holders_of(finding) else None
     curves, top = [Curve("In all", "text", total, "total", known=sampled)], np.zeros(len(total.x))
     for number, (label, colour) in enumerate(CONTENT_LABELS.values()):

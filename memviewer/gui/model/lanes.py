@@ -12,10 +12,11 @@ from memviewer.analysis.allocator.fragmentation import trend
 from memviewer.analysis.common.process_groups import leads, process_name
 from memviewer.common.palette import cycle
 from memviewer.gui.model.curves import NO_POINTS, Curve, Lane, Points, Reader
-from memviewer.gui.model.growth import growth_lane, holders_of, shares_in
+from memviewer.gui.model.growth import growth_lane, holders_of, shares_in, total_of
 from memviewer.gui.model.stacks import device_lane
 from memviewer.gui.model.state import View
 from memviewer.gui.model.subject import Subject
+from memviewer.gui.model.verdict import comparison_of
 from memviewer.gui.model.views import TIMELINE, view_of
 from memviewer.store.core.holder_paths import lies_under, variable_name
 from memviewer.store.core.tables import Rows
@@ -32,7 +33,7 @@ def read_lanes(view: View, between: tuple[float, float] | None, points: int, mos
     others = [one for one in others if view.axis in one.offered_axes]
     for key in _lane_keys(view):
         lane = _lane(view, reader, key)
-        if view.holder is not None and lane.curves and (share := _share(reader, key, view)):
+        if view.holder is not None and lane.curves and (share := _share(reader, lane, view)):
             lane.curves.append(share)
         for number, other in enumerate(others):
             lines = _counterparts(view, replace(reader, subject=other), key)
@@ -68,8 +69,8 @@ def _lane_keys(view: View) -> list[str]:
 
 def _main_key(view: View) -> str:
     """The chart of which the chosen holder is a share."""
-    if view.panel == "compare" and view.holder is not None:
-        return "holder"
+    if view.panel == "compare" and (view.holder is not None or shares_in(view)):
+        return "growth" if view.holder is None else "holder"
     if view_of(view.panel) != "growth":
         return "device"
     if (
@@ -79,7 +80,8 @@ def _main_key(view: View) -> str:
     ):
         return "growth"
     if view.holder is None:
-        return "host" if view.panel == "processes" else "device"
+        # Of a process that is seen from outside only, this is the one view with data.
+        return "host" if view.panel == "processes" and not view.subject.device.startswith("gpu") else "device"
     rows = _rows_of(view.subject, view.holder)
     return (
         "device"
@@ -105,6 +107,8 @@ def _lane(view: View, reader: Reader, key: str) -> Lane:
 
 def _counterparts(view: View, reader: Reader, key: str) -> list[Curve]:
     """The curve that stands for another run in a lane, and for a device its peaks too."""
+    if key == "growth" and view.panel == "compare" and view.pair is not None:
+        return _same_growth(view, reader)
     if key in ("growth", "processes"):
         return []
     curves = _lane(view, reader, key).curves
@@ -115,9 +119,28 @@ def _counterparts(view: View, reader: Reader, key: str) -> list[Curve]:
     return [replace(layers[-1], term="allocated"), *peaks] if layers else []
 
 
-def _share(reader: Reader, key: str, view: View) -> Curve | None:
+def _same_growth(view: View, reader: Reader) -> list[Curve]:
+    """The finding as the other run has it. Where that has none, what the same holders keep there."""
+    pairs = [(change.before, change.after) for change in comparison_of(view).findings]
+    side = int(view.pair is not None and reader.subject.run is view.pair[1])
+    twin = next((pair[side] for pair in pairs if pair[1 - side] == view.finding), None)
+    if twin is not None and twin.shares:
+        return [Curve("In all", "text", total_of(replace(view, subject=reader.subject), twin.shares))]
+    parts = [
+        (sign, points)
+        for share in shares_in(view)
+        for sign, path in ((1, share.holder), *((-1, inner) for inner in share.without))
+        if path and len((points := _holder_points(reader, path, lambda rows: rows["retained_bytes"])).x)
+    ]
+    if not parts:
+        return []
+    x = np.unique(np.concatenate([points.x for _, points in parts]))
+    return [Curve("Retained", "text", Points.of(x, sum(sign * points.at(x) for sign, points in parts)))]
+
+
+def _share(reader: Reader, lane: Lane, view: View) -> Curve | None:
     """The part of a lane that the chosen holder keeps."""
-    subject, path = reader.subject, view.holder or ""
+    subject, path, key = reader.subject, view.holder or "", lane.key
     sizes: dict[str, Callable[[Rows], Rows]] = {
         "device": lambda rows: _sizes_on(subject, rows, subject.device),
         "host": lambda rows: rows["python_bytes"] + rows["node_bytes"] + _sizes_on(subject, rows, "cpu"),
@@ -126,7 +149,20 @@ def _share(reader: Reader, key: str, view: View) -> Curve | None:
         sizes["growth"] = lambda rows: rows["retained_bytes"]
     if key not in sizes or reader.axis == "event":
         return None
-    return Curve(variable_name(path), "text", _holder_points(reader, path, sizes[key]), "share", term="share")
+    points = _holder_points(reader, path, sizes[key])
+    tensors = [curve.points for curve in lane.curves if curve.style == "layer" and curve.colour == "used"]
+    drawn = _within(points, tensors[-1]) if key == "device" and len(points.x) and tensors else points
+    return Curve(variable_name(path), "text", drawn, "share", term="share", known=points.x)
+
+
+def _within(share: Points, whole: Points) -> Points:
+    """A straight line between two samples would show the share growing before the whole did."""
+    between = whole.take((share.x[0] < whole.x) & (whole.x < share.x[-1]) & ~np.isin(whole.x, share.x))
+    if not len(between.x):
+        return share
+    room = between.high - max((whole.at(share.x) - share.high).min(), 0)
+    sizes = np.minimum(share.at(between.x), np.maximum(room, 0))
+    return Points.of(np.append(share.x, between.x), np.append(share.high, sizes))
 
 
 def _sizes_on(subject: Subject, rows: Rows, device: str) -> Rows:
@@ -179,10 +215,16 @@ def _host(reader: Reader) -> Lane:
         Curve("Tensors", "used", tensors, "layer"),
         Curve("Native" if len(tensors.x) else "Malloc", "outside", heap, "layer"),
         Curve("Python", "python", reader.sampled(*subject.kept("python", lambda: _python_bytes(subject)))),
-        Curve("Pinned", "pools", reader.column("pinned_steps", "reserved_bytes")),
+        Curve("Pinned", "pools", _lasting(reader, reader.column("pinned_steps", "reserved_bytes"))),
         Curve("Limit", "leak", Points.of([0], limit) if len(limit) else NO_POINTS, "limit"),
     ]
     return Lane("host", "Host", curves, "No reading of this process's memory yet.")
+
+
+def _lasting(reader: Reader, changes: Points) -> Points:
+    """For what is recorded only when it changes: each value lasts until the next, or the end."""
+    x = np.append(changes.x, changes.x[-1:].clip(reader.subject.extent(reader.axis)[1]))
+    return Points(np.repeat(x, 2)[1:-1], np.repeat(changes.low, 2), np.repeat(changes.high, 2))
 
 
 def _python_bytes(subject: Subject) -> tuple[Rows, Rows]:
@@ -300,9 +342,8 @@ def headline(reader: Reader) -> Points:
         return next((curve.points for curve in device_lane(reader).curves), NO_POINTS)
     table, key = ("steps", None) if subject.device == "cpu" else ("device_steps", subject.device)
     names = ("tensor_peak_bytes", "tensor_bytes") if key is None else ("peak_bytes", "allocated_bytes")
-    return next(
-        (points for name in names if len((points := reader.column(table, name, key)).x)), _resident(reader)
-    )
+    sources = [(table, name) for name in names] + [("gpu_watch", "process_bytes")] * (key is not None)
+    return next((points for one in sources if len((points := reader.column(*one, key)).x)), _resident(reader))
 
 
 def find_peak(view: View) -> float | None:

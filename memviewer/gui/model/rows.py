@@ -7,14 +7,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from memviewer.common.plain_text import inert_cell
-from memviewer.common.units import counted
-from memviewer.gui.model.text import literal, quantity
+from memviewer.gui.model.text import counted_steps, literal, quantity
 
 
 class TableColumn(NamedTuple):
     title: str
     kind: str = "text"
-    """`text`, `bytes`, `change` (signed bytes), `count`, `steps` or `trend` (a few values to draw)."""
+    """`text`, `bytes`, `change` (signed bytes), `count`, `step`, `batch` or `trend` (values to draw)."""
     bar: str = ""
     """The colour of a bar behind the number."""
     width: int = 0
@@ -50,7 +49,11 @@ def cell_text(row: Row, number: int, column: TableColumn) -> str:
         return ("~" if row.estimated and value else "") + quantity(
             value, "bytes", signed=column.kind == "change"
         )
-    return counted(value, "step") if column.kind == "steps" else quantity(value, column.kind)
+    return (
+        counted_steps(value, column.kind)
+        if column.kind in ("step", "batch")
+        else quantity(value, column.kind)
+    )
 
 
 def arrange(

@@ -23,7 +23,7 @@ LEDGER_PARTS = {
     "rounding": ("Rounding", "rounding"),
     "private": ("Private pools", "pools"),
     "stranded": ("Stranded", "stranded"),
-    "cached": ("Cached", "cached"),
+    "cached": ("Reusable", "cached"),
     "outside": ("Outside", "outside"),
     "others": ("Others and driver", "foreign"),
     "unsplit": ("Not PyTorch's", "foreign"),
@@ -39,15 +39,18 @@ def device_lane(reader: Reader) -> Lane:
         layers = _categories(reader, _between_steps(reader, reader.column("steps", "tensor_bytes")))
         curves = [
             *layers,
-            Curve("Peak", "text", _of_steps(reader, reader.column("steps", "tensor_peak_bytes"))),
+            Curve("Peak", "text", of_steps(reader, reader.column("steps", "tensor_peak_bytes"))),
         ]
         return Lane("device", "CPU tensors", curves, no_samples(subject), 3)
     tops, capacity = _ledger(reader)
     tops = {part: _between_steps(reader, points) for part, points in tops.items()}
     layers = _categories(reader, tops.pop("requested"))
-    layers += [Curve(*LEDGER_PARTS[part], points, "layer") for part, points in tops.items()]
+    # With expandable segments, among others, the counters do not tell what is stranded.
+    split = (subject.whole("device_steps", "stranded_bytes", subject.device).high >= 0).any()
+    names = LEDGER_PARTS if split else LEDGER_PARTS | {"cached": ("Cached", "cached")}
+    layers += [Curve(*names[part], points, "layer") for part, points in tops.items()]
     bounded = reader.subject.whole("device_steps", "peak_exact", subject.device).low.min(initial=1) == 0
-    peak = _of_steps(reader, reader.column("device_steps", "peak_bytes", subject.device))
+    peak = of_steps(reader, reader.column("device_steps", "peak_bytes", subject.device))
     curves = [*layers, Curve("Peak, at least" if bounded else "Peak", "text", peak, term="peak")]
     if not len(peak.x) and not any(len(layer.points.x) for layer in layers):
         curves = [
@@ -71,7 +74,7 @@ def _between_steps(reader: Reader, points: Points) -> Points:
     return points.take((points.x % 1 == 0) | (points.x > reader.subject.process.steps))
 
 
-def _of_steps(reader: Reader, peaks: Points) -> Points:
+def of_steps(reader: Reader, peaks: Points) -> Points:
     """Along steps, one peak for each, where a timer's readings have cut it into several."""
     if reader.axis != "step" or not len(peaks.x):
         return peaks

@@ -13,6 +13,7 @@ from memviewer.analysis.common.process_groups import leads, process_name
 from memviewer.common.units import counted, format_bytes
 from memviewer.gui.model.axes import Axes, Axis, Floats
 from memviewer.store.allocator import allocators
+from memviewer.store.control import was_left_running
 from memviewer.store.core.run import Process, Run, Series
 from recorder.format import TABLES
 from recorder.format.timeline import Ending
@@ -252,7 +253,7 @@ def describe_ending(run: Run, process: Process) -> str:
         Ending.EXCEPTION: f"Ended by {detail}",
         Ending.OOM: "Ran out of memory",
         Ending.KILLED: f"Killed by signal {signal}" if signal > 0 else "Killed",
-    }.get(process.ended, "Stopped, with no record of how")
+    }.get(process.ended, "Detached" if was_left_running(run) else "Stopped, with no record of how")
 
 
 def describe_run(subject: Subject) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from memviewer.analysis import overview
 from memviewer.analysis.common.finding import Finding, Kind, Severity, Site
 from memviewer.analysis.common.process_groups import process_name
-from memviewer.analysis.compare import Comparison, compare
+from memviewer.analysis.compare import Comparison, compare, in_own_steps
 from memviewer.analysis.peak import anatomies, leading
 from memviewer.common.units import counted, format_bytes
 from memviewer.gui.model.growth import holders_name, holders_of
@@ -20,6 +20,7 @@ from memviewer.reports.comparison import comparison_cards
 from memviewer.reports.content import Entry, Report
 from memviewer.reports.markdown import markdown, markdown_blocks
 from memviewer.store.core.holder_paths import variable_name
+from memviewer.store.core.run import Run
 
 _CONTENTS = {
     Kind.RETAINED_GRAPH: "autograd graphs",
@@ -50,24 +51,27 @@ class Verdict(NamedTuple):
         return f"{PureWindowsPath(self.site.file).name}:{self.site.line}" if self.site else ""
 
 
+def ranked(run: Run, findings: list[Finding]) -> list[Finding]:
+    """A leak comes before the failure that ended the run only if it is in the memory that ran out."""
+    failure = next((f for f in findings if f.kind == Kind.OOM and f.severity != Severity.NOTE), None)
+    if failure is None or failure.device in (None, "cpu") or not overview.died_of_memory(run):
+        return findings
+    return sorted(
+        findings,
+        key=lambda f: not (f is failure or (f.severity, f.device) == (Severity.LEAK, failure.device)),
+    )
+
+
 def leading_finding(findings: tuple[Finding, ...]) -> Finding | None:
     """The one that is the run's verdict. A busy machine or a note is not."""
     return next((f for f in findings if f.severity != Severity.NOTE and f.kind != Kind.CONTENTION), None)
-
-
-def in_own_steps(subject: Subject, finding: Finding, text: str) -> str:
-    """A DataLoader worker's steps are its batches, of which it has fewer than the run has steps."""
-    own = next((one for one in subject.processes if one.index == finding.process), None)
-    if own is None or own.step_source != "batch":
-        return text
-    return text.replace("per step", "per batch").replace(" steps", " batches").replace("step ", "batch ")
 
 
 def finding_sentence(subject: Subject, finding: Finding) -> str:
     rate, size, name = wording.rate(finding), format_bytes(finding.bytes), holders_name(finding)
     if finding.severity == Severity.LEAK and rate and finding.shares:
         what = f"{size} of {_CONTENTS.get(finding.kind, 'memory')}"
-        rate = in_own_steps(subject, finding, rate)
+        rate = in_own_steps(subject.run, finding, rate)
         if finding.kind == Kind.REFERENCE_CYCLE:
             text = f"Up to {what} piles up, at {rate}."
         elif name:
@@ -77,8 +81,13 @@ def finding_sentence(subject: Subject, finding: Finding) -> str:
         else:
             text = f"{what} piled up with no holder found, growing by {rate}."
     else:
-        title = in_own_steps(subject, finding, finding.title or finding.kind)
-        text = f"{title[0].upper()}{title[1:]}."
+        title = in_own_steps(subject.run, finding, finding.title or finding.kind)
+        held = (
+            f", held by {variable_name(finding.holder)}"
+            if finding.holder and finding.kind == Kind.OOM
+            else ""
+        )
+        text = f"{title[0].upper()}{title[1:]}{held}."
         if finding.kind in (Kind.OOM, Kind.FRAGMENTATION):
             text += f" {finding.summary.partition('. ')[0].partition(';')[0].rstrip('.')}."
     own = next((one for one in subject.processes if one.index == finding.process), None)

@@ -173,10 +173,10 @@ class BlockView(QAbstractScrollArea):
                 )
                 painter.setPen(paint("muted", dark))
                 notes = literal(heading.detail).split(", ")
-                # Where rows are few, the stream or pool says more than the size class.
-                for line, note in enumerate(
-                    notes if end - row >= len(notes) else [" ".join(notes).replace(" blocks", "")]
-                ):
+                if end - row < len(notes):
+                    # Where rows are few, the stream or pool says more than the size class.
+                    notes = [", ".join([*notes[1:], notes[0].removesuffix(" blocks")])]
+                for line, note in enumerate(notes):
                     text = painter.fontMetrics().elidedText(
                         note, Qt.TextElideMode.ElideRight, self._gutter - 64
                     )

@@ -5,12 +5,11 @@ from __future__ import annotations
 from PySide6.QtCore import Qt
 
 from memviewer.analysis.common.finding import Severity
-from memviewer.analysis.compare import Comparison, FindingChange
+from memviewer.analysis.compare import FindingChange
 from memviewer.common.errors import MemviewerError
 from memviewer.gui.core.session import OpenRuns
 from memviewer.gui.model.changes import change_rows, finding_row
 from memviewer.gui.model.evidence import evidence_for
-from memviewer.gui.model.growth import holders_of
 from memviewer.gui.model.rows import Row, TableColumn
 from memviewer.gui.model.state import View
 from memviewer.gui.model.verdict import comparison_of
@@ -18,7 +17,7 @@ from memviewer.gui.widgets.controls import Splitter, button, search_box
 from memviewer.gui.widgets.panel import Panel
 from memviewer.gui.widgets.table import TableView
 
-_FINDINGS = (TableColumn("Status", width=10), TableColumn("Finding"))
+_FINDINGS = (TableColumn("Status", width=9), TableColumn("Finding"))
 _CHANGES = (
     TableColumn("Memory"),
     TableColumn("Before", "bytes", width=8),
@@ -27,15 +26,11 @@ _CHANGES = (
 )
 
 
-def _holder(change: FindingChange) -> str | None:
-    return next(iter(holders_of(change.finding)), change.finding.holder)
-
-
-class Compare(Panel[tuple[Comparison, list[Row]]]):
+class Compare(Panel[tuple[list[Row], list[Row]]]):
     def __init__(self, session: OpenRuns) -> None:
         self.findings = TableView(session.state, _FINDINGS, self._reveal)
         self.changes = TableView(session.state, _CHANGES)
-        parts = ((self.findings, 36), (self.changes, 64))
+        parts = ((self.findings, 42), (self.changes, 58))
         super().__init__(session, Splitter(Qt.Orientation.Horizontal, "compare", *parts))
         self.swap = button("Swap", session.swap, "Exchange before and after")
         self.search = search_box("Filter")
@@ -54,29 +49,28 @@ class Compare(Panel[tuple[Comparison, list[Row]]]):
             pair and pair[change.after is not None],
             finding.process,
             finding.device,
-            lambda view: {**evidence_for(finding, view), "holder": _holder(change), "panel": "compare"},
+            lambda view: {**evidence_for(finding, view), "panel": "compare"},
             by_user,
         )
 
     def inputs(self, view: View) -> object:
         return [(run, run.live) for run in view.pair or ()]
 
-    def load(self, view: View) -> tuple[Comparison, list[Row]]:
+    def load(self, view: View) -> tuple[list[Row], list[Row]]:
         if view.pair is None:
             raise MemviewerError(
                 "This view sets two runs side by side. Choose the other with \u201cCompare with…\u201d "
                 "at the top, or run `memviewer compare before.h5 after.h5 --window`."
             )
         comparison = comparison_of(view)
-        return comparison, change_rows(comparison, *view.pair)
+        findings = [finding_row(*each, view.pair) for each in enumerate(comparison.findings)]
+        return findings, change_rows(comparison, *view.pair)
 
-    def present(self, data: tuple[Comparison, list[Row]]) -> None:
-        (comparison, rows), names = data, [run.name for run in self.state.view.pair or ()]
+    def present(self, data: tuple[list[Row], list[Row]]) -> None:
+        (findings, rows), names = data, [run.name for run in self.state.view.pair or ()]
         self.caption.say("Before: {}    After: {}".format(*names))
-        leaks = [change for change in comparison.findings if change.finding.severity == Severity.LEAK]
+        leaks = [row.target for row in findings if row.target.finding.severity == Severity.LEAK]
         if leaks and not self.state.touched:
             self._show(leaks[0], by_user=False)
-        self.findings.fill(
-            [finding_row(*each) for each in enumerate(comparison.findings)], "Neither run has a finding."
-        )
+        self.findings.fill(findings, "Neither run has a finding.")
         self.changes.fill(rows, "The runs have no measure in common.", [row.key for row in rows])

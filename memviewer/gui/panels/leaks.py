@@ -22,7 +22,7 @@ _HOLDERS = (
     TableColumn("Retained", "bytes", "used", 10),
     TableColumn("Growth", "change", "leak", 10),
     TableColumn("Items", "count", width=6),
-    TableColumn("Age", "steps", width=9),
+    TableColumn("Age", "step", width=10),
 )
 _CONTENTS = (
     TableColumn("Made up of"),
@@ -48,6 +48,7 @@ class Leaks(Panel[Holders]):
         self.since = Choice("The deep sample to count growth from", lambda sample: state.go(baseline=sample))
         for choice in (self.now, self.since):
             choice.setMaximumWidth(200)
+        self.since.setPlaceholderText("no earlier sample")
         self.scope.hide()
         self.search = search_box("Filter")
         self.search.textChanged.connect(self.holders.filter)
@@ -101,6 +102,7 @@ class Leaks(Panel[Holders]):
         self.scope.setVisible(bool(shares_in(view)))
         self.caption.say(data.caption)
         self._roots, self._followed = data.roots, None
+        self.holders.rows.columns = [*_HOLDERS[:-1], _HOLDERS[-1]._replace(kind=view.subject.step_noun)]
         self.holders.fill(data.rows, "No name in the program held memory at this deep sample.", data.expand)
         self._follow(view)
 

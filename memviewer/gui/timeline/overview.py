@@ -13,6 +13,7 @@ from memviewer.gui.core.session import OpenRuns
 from memviewer.gui.core.theme import font, paint
 from memviewer.gui.model.curves import Curve, Reader
 from memviewer.gui.model.lanes import headline
+from memviewer.gui.model.stacks import of_steps
 from memviewer.gui.model.state import View
 from memviewer.gui.model.text import tooltip
 from memviewer.gui.widgets.chart import LEFT, Chart
@@ -113,5 +114,6 @@ class Overview(Chart):
 
 
 def _load(view: View) -> list[Curve]:
-    points = headline(Reader(view.subject, view.axis))
+    reader = Reader(view.subject, view.axis)
+    points = of_steps(reader, headline(reader))
     return [Curve("", "cached", points, "layer")] if len(points.x) else []

@@ -46,6 +46,7 @@ class Plot:
         scene.addItem(self._axis)
         self._items: dict[type, list[Any]] = {}
         self._in_use: set[Any] = set()
+        self._pens_dark: bool | None = None
         self._area, self._xs, self._ys, self._dark = QRectF(), (0.0, 1.0), (0.0, 1.0), False
 
     def frame(self, area: QRectF, xs: Range, ys: Range, unit: str, dark: bool) -> None:
@@ -65,8 +66,10 @@ class Plot:
                 marks = [marks[0], marks[-1]]
             self._axis.setWidth(area.left())
             self._axis.setGeometry(QRectF(0, area.top(), area.left(), area.height()))
-            self._axis.setTickPen(paint("grid", dark))
-            self._axis.setTextPen(paint("muted", dark))
+            if dark != self._pens_dark:  # each new pen makes pyqtgraph lay out a label
+                self._pens_dark = dark
+                self._axis.setTickPen(paint("grid", dark))
+                self._axis.setTextPen(paint("muted", dark))
             self._axis.setTicks([marks])
 
     def draw(self, curves: Sequence[Curve], held: bool, ratio: float | None) -> None:
@@ -99,7 +102,10 @@ class Plot:
         rows, indexes = np.arange(1, height + 1, dtype=np.int16)[:, None], np.zeros((height, width), np.uint8)
 
         def top_of(curve: Curve) -> Any:
-            heights = (curve.points.heights(left, right, width, held) - low) * (height / (high - low))
+            points = curve.points
+            if len(points.x) == 1 and not held:  # a bar, since one column would hide under the cursor
+                points = Points.of(points.x + np.array([-1, 1]) * (right - left) / 100, points.high[[0, 0]])
+            heights = (points.heights(left, right, width, held) - low) * (height / (high - low))
             return np.clip(np.rint(heights), 0, height).astype(np.int16)
 
         layers, tops = [curve for curve in areas if curve.style == "layer"], np.zeros(width, np.int16)
