@@ -80,7 +80,7 @@ class Attribution:
         """Holders are taken from the pool sample by sample, which also takes their noise out of it."""
         x, explained = self._window(pool), self._explained()
         if len(x) < least.FEWEST_SAMPLES or x[-1] <= pool.trend.start:
-            return pool.trend.rate - sum(growth.rate for growth in self.growths if growth.trend.grows)
+            return self._unclaimed_by_rates(pool)
         whole = _slope(x, np.interp(x, pool.x, pool.y))
         claimed = _slope(x, self._sizes(pool, explained, x))
         # A tensor made from an array is in the heap, and a holder's tensors may be on several devices.
@@ -91,6 +91,16 @@ class Attribution:
             surplus = theirs - max(_slope(x, np.interp(x, other.x, other.y)), 0)
             claimed += min(max(surplus, 0), max(whole - claimed, 0))
         return min(whole - claimed, pool.trend.rate) if claimed else pool.trend.rate
+
+    def _unclaimed_by_rates(self, pool: MemoryPool) -> float:
+        """Where the samples ended before the pool was measured. What other pools lack may be in this one."""
+        growing = [growth for growth in self.growths if growth.trend.grows]
+
+        def rest(of: MemoryPool) -> float:
+            return of.trend.rate - sum(growth.rate_of(*self._columns(of, growth.track)) for growth in growing)
+
+        surplus = sum(max(-rest(other), 0) for other in self._held if other is not pool)
+        return rest(pool) - min(surplus, max(rest(pool), 0))
 
     def _account(self, pool: MemoryPool) -> Account:
         rate = pool.trend.rate
@@ -108,15 +118,23 @@ class Attribution:
             self.growths.append(growth)
             growth.correction = rest - growth.rate_of(*self._columns(pool, growth.track))
             shares[growth], rest, unexplained = rest, 0.0, False
-        elif not unexplained and not cycles and pool.exact and pool.gain(rate) >= pool.least_gain:
-            for growth, change in self._corrections(pool, errors, rest).items():
+        elif not cycles and pool.gain(rate) >= pool.least_gain:
+            excess = 0.0 if unexplained else rest
+            if pool.exact_part:
+                excess = self._excess(pool.exact_part, sum(shares.values()), sum(errors.values()))
+            for growth, change in self._corrections(pool, errors, excess).items():
                 growth.correction += change
                 shares[growth] += change
-                rest -= change
+                rest -= min(change, max(rest, 0))
         named = {shortened(growth.trail[-1].path): share for growth, share in shares.items() if share}
         if abs(cleared := rate - rest - sum(named.values())) >= 1:
             named[_RELEASED] = cleared
         return Account(pool, named, rest, unexplained)
+
+    def _excess(self, part: MemoryPool, measured: float, error: float) -> float:
+        """By how much a part of a pool outgrows the holders, if that is within their error."""
+        excess = min(self._unclaimed(part), part.trend.rate - measured) if part.trend.grows else 0.0
+        return excess if 0 < excess <= error else 0.0
 
     def _corrections(self, pool: MemoryPool, errors: dict[Growth, float], rest: float) -> dict[Growth, float]:
         """The counter is exact, so estimates are fitted to it. Only those of graphs can be too high."""

@@ -45,8 +45,8 @@ class MemoryPool:
         self.history, self.kind, self.device = history, kind, device
         self.x, self.y = counter
         self.least_gain = _GAINS.get(kind, least.PAGE_GAIN)
-        self.exact = True
-        """Whether it is fine enough to correct the estimates of holders."""
+        self.exact_part: MemoryPool | None = None
+        """For a pool that is too coarse to correct the estimates of holders: the part of it that is not."""
 
     @cached_property
     def trend(self) -> Trend:
@@ -96,7 +96,7 @@ def _host_pools(history: History) -> Iterator[MemoryPool]:
     malloc = MemoryPool(history, PoolKind.HEAP, _minus(heap, tensors, own))
     # Python's small objects, and what else is mapped beside malloc, show only in a coarser counter.
     mapped = MemoryPool(history, PoolKind.HEAP, _minus(data, free, tensors, own))
-    mapped.least_gain, mapped.exact = least.MAPPED_GAIN, False
+    mapped.least_gain, mapped.exact_part = least.MAPPED_GAIN, malloc
     touched = MemoryPool(history, PoolKind.TOUCHED, _minus(resident, data, shared))
     extra = mapped.trend.rate - malloc.trend.rate
     # Address space that is never touched, as a thread's stack or a device's memory, takes no RAM.

@@ -5,6 +5,8 @@ import textwrap
 import pytest
 
 from memviewer.analysis.diagnosis import examine
+from memviewer.analysis.growth.attribute import Attribution
+from memviewer.analysis.growth.history import History, histories
 from memviewer.analysis.growth.pools import PoolKind
 from memviewer.reports import gates, wording
 from memviewer.reports.content import Report
@@ -16,7 +18,7 @@ from tests.support.generated import program
 pytestmark = pytest.mark.full
 
 LOOP = """\
-import collections, ctypes, itertools, os, sys, types
+import collections, ctypes, itertools, mmap, os, sys, types
 import numpy as np
 import torch
 
@@ -103,10 +105,16 @@ LEAKS = {
     "items_of_an_unnamed_data_set": (PAGES, "", [("Pages object.rows[*]['image']", 2 * BATCH)]),
 }
 STEPS = {
+    "graphs_beside_mapped_pages": "range(250)",
     "items_of_an_unnamed_data_set": "itertools.islice(Pages(), 100)",
     "native_beside_data_that_is_freed_at_the_end": "range(400)",  # By then not every step reads the heap.
 }
 OTHERS = {
+    "graphs_beside_mapped_pages": (
+        "kept = []",
+        "y = model.bias.clone()\nfor _ in range(200): y = y.tanh()\nkept.append(y)\n"
+        "x = mmap.mmap(-1, 40_000, mmap.MAP_PRIVATE); x.write(bytes(40_000))\n" + UNNAMED,
+    ),
     "cannot_fit": (
         "ram = os.sysconf('SC_PHYS_PAGES') * os.sysconf('SC_PAGE_SIZE')\n"
         "states, following = (np.zeros((int(0.7 * ram) >> 18, 1 << 18), np.uint8) for _ in range(2))",
@@ -160,6 +168,22 @@ def test_the_shares_of_a_pool_and_its_remainder_sum_to_its_growth(runs):
         assert sum(account.shares.values()) + account.remainder == pytest.approx(
             account.pool.trend.rate, abs=1
         )
+
+
+def test_the_rate_of_graphs_is_that_of_malloc_whatever_is_mapped_beside_it(runs):
+    run = runs["graphs_beside_mapped_pages"]
+    heap = run.series("steps", "heap_bytes", 0, between=(100, 240))
+    rate = (heap.low[-1] - heap.low[0]) / (heap.step[-1] - heap.step[0])
+    assert leaks_of(run)[0].bytes_per_step == pytest.approx(rate, rel=0.05)
+
+
+def test_samples_that_end_early_take_from_a_pool_only_what_is_in_it(runs):
+    run = runs["graphs_beside_mapped_pages"]
+    process = run.processes()[0]
+    samples = histories(run, process)[0].samples
+    accounts = Attribution(History(run, process, samples[samples["step"] < 60], process), {}).accounts
+    (tensors,) = (account for account in accounts if account.pool.kind is PoolKind.TENSORS)
+    assert tensors.shares == {"global kept[*]": pytest.approx(200 * 64 * 4, rel=0.01)}
 
 
 def test_an_array_that_is_replaced_at_random_sizes_does_not_clear_lost_tensors(tmp_path):
