@@ -102,7 +102,7 @@ class Recorder:
 
     def _mark_phase(self, name: str, begins: bool) -> None:
         if (session := self._session()) is not None:
-            session.write("phases", {"name": str(name), "begins": int(begins)})
+            session.mark_phase(str(name), begins)
 
     def snapshot(self, label: str = "") -> None:
         """Take a labelled deep sample now."""

@@ -111,6 +111,9 @@ class Capture:
     def packer(self, table: str, columns: Sequence[str], **fixed: Any) -> Callable[..., None]:
         return self._journal.packer(table, columns, **fixed)
 
+    def template(self, packer: Callable[..., None], *values: Any) -> bytes:
+        return self._journal.template(packer, *values)
+
     def bulk(self, table: str, columns: Sequence[str], data: bytes, **more: Any) -> None:
         self._sources.write_new(more.get("stacks", ()), self._journal.write)
         self._journal.bulk(table, columns, data, **more)
@@ -137,10 +140,10 @@ class Capture:
         warn(f"the {name} probe is switched off, and the run goes on ({reason})")
         self.gap(name, reason)
 
-    def each_probe(self, method: str, *args: Any) -> bool:
+    def each_probe(self, method: str, *args: Any, among: Sequence[Probe] | None = None) -> bool:
         """Call a method of every probe, and say whether any answered yes."""
         answer = False
-        for probe in self.probes:
+        for probe in self.probes if among is None else among:
             try:
                 answer = getattr(probe, method)(*args) or answer
             except Exception as error:

@@ -2,6 +2,7 @@
 
 from .probes.allocations import Allocations
 from .probes.base import Probe
+from .probes.changes import Changes
 from .probes.collector import Collections
 from .probes.cpu_allocator import CpuAllocator
 from .probes.cuda import CUDA_PROBES
@@ -17,6 +18,7 @@ from .probes.traced_steps import TracedSteps
 
 PROBES: tuple[type[Probe], ...] = (
     HostMemory,
+    Changes,
     SampleRequests,
     StackSamples,
     MemrayLines,

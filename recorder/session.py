@@ -1,4 +1,4 @@
-"""The one recording of a process: its steps, its timer, its forks and its end."""
+"""The one recording of a process: its hooks, its timer, its forks and its end."""
 
 from __future__ import annotations
 
@@ -9,12 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from .capture import LAST_CHANCE, Capture
+from .capture import LAST_CHANCE
 from .launch import environment
 from .launch.options import Options
 from .probes.base import Row
-from .probes.host import HostMemory
-from .probes.schedule import Schedule
+from .probes.schedule import FORKS_IN_FULL, Schedule
 from .registry import PROBES, TORCH_PROBES
 from .runtime.frames import OWN_FOLDER, is_user_file
 from .runtime.imports import ImportWatcher
@@ -22,8 +21,9 @@ from .runtime.interruptions import ignoring, postponing_signals, refuse_signals,
 from .runtime.isolation import callers, other_stacks, resume, unnoticed, untraced
 from .runtime.main_thread import MainThreadCall
 from .runtime.unpatched import atexit, get_ident, interpreter, os, threads, time
-from .steps.counter import StepCounter
+from .stepping import Stepping
 from .steps.hooks import StepHooks
+from .steps.workers import YOUTH, WaitingWorker, forked_by_loader
 from .system import identity
 from .system.descriptors import exists
 
@@ -34,21 +34,17 @@ _QUICK_READINGS, _QUICK_SECONDS = 5, 12.0
 _HANDOVER = 0.02
 """Seconds from the start of a tick in which a step lets it finish. After that the step is queued."""
 _QUICK_TRIES, _STUCK = 5, 25
+_FAST_TICKS = 4
+"""While the fast path takes steps, the timer stops it only at one tick in this many."""
 
 
-class Session(Capture):
+class Session(Stepping):
     """It installs nothing until `begin`, so that a fork at any moment finds a session that it can forget."""
 
     def __init__(self, options: Options, start: str = "exec", schedule: Schedule | None = None) -> None:
         super().__init__(options, start, schedule)
-        self.hooks: StepHooks | None = None
         self.leaving = False
         self.first_fork = next(_forks)
-        self._stepped = time.time()
-        self._restarted = 0.0
-        self._source: str | None = None
-        self._counter = StepCounter(self._on_step)
-        self._metrics: dict[str, Callable[..., None]] = {}
         self._timer: int | None = None
         self._on_main = MainThreadCall(self._sample_on_main)
         self._imports = ImportWatcher()
@@ -73,6 +69,19 @@ class Session(Capture):
             self._unhook()
             self.failed("steps", error)
 
+    def mark_step(self, metrics: Mapping[str, float]) -> None:
+        self.guard(self._counter.event, "explicit")
+        if metrics and not self.in_turn(self._write_metrics, metrics):
+            self._late.append((self._write_metrics, (metrics,)))
+
+    def mark_batches(self, count: int) -> None:
+        self.guard(self._counter.event, "batch", None, count)
+
+    def mark_phase(self, name: str, begins: bool) -> None:
+        row = {"name": name, "begins": int(begins)}
+        if not self.in_turn(self.write, "phases", row):
+            self.write("phases", row)
+
     def _on_torch(self) -> None:
         if not self.in_turn(self._hook_torch):
             self._hook_torch()  # Later, the program's first blocks would be missed.
@@ -82,78 +91,6 @@ class Session(Capture):
         self.add_probes(TORCH_PROBES)
         self.hooks = StepHooks(self._counter, self._imports, self.guard, self._before_backward, self.loop)
         self.hooks.install()
-
-    def mark_step(self, metrics: Mapping[str, float]) -> None:
-        self.guard(self._counter.event, "explicit")
-        if metrics and not self.in_turn(self._write_metrics, metrics):
-            self._late.append((self._write_metrics, (metrics,)))
-
-    def _write_metrics(self, metrics: Mapping[str, float]) -> None:
-        for name, value in metrics.items():
-            if name not in self._metrics:
-                self._metrics[name] = self.packer("metrics", ("step", "time", "value"), name=name)
-            self._metrics[name](self.step, self._stepped, value)
-
-    def _on_step(self, source: str, step: int) -> None:
-        if not self.in_turn(self._end_step, source, step):
-            self._late.append((self._count_late_step, (source, step, time.time())))
-
-    def _count_late_step(self, source: str, step: int, ended: float) -> None:
-        # Readers take a row from before the restart to belong to step 0.
-        self._count_step(source, step, max(ended, self._restarted))
-
-    def _end_step(self, source: str, step: int) -> None:
-        self._count_step(source, step, now := time.time())
-        schedule = self._schedule
-        if step >= schedule.next_step:
-            self._notice_own_growth()
-            if schedule.due_at_step(step, now) or (
-                schedule.may_hurry(step, now) and self.each_probe("wants_sample")
-            ):
-                self._take_sample("step")
-            self.loop.stop_backward = schedule.awaits_backward(step)
-        if self._wanted:
-            self._take_wanted()
-
-    def _notice_own_growth(self) -> None:
-        if self._schedule.waits and (memory := self.find(HostMemory)) and memory.has_grown:
-            self._schedule.waits = False
-
-    def _count_step(self, source: str, step: int, now: float) -> None:
-        if source != self._source:
-            if source != self._counter.source:
-                return  # It comes late, and a better source has appeared since.
-            self._restart(source)
-            now = self._restarted = time.time()
-        if (count := step - self.step) <= 0:
-            return  # Another thread's later step has overtaken it.
-        # The first step's start is not known: it would include the program's imports.
-        if self.step:
-            self.last_duration = seconds = max(now - self._stepped - self._paused_seconds, 0.0) / count
-            usual = self.step_seconds
-            self.step_seconds = seconds if usual == math.inf else usual + (seconds - usual) / 8
-        self.step, self._stepped, self._paused_seconds = step, now, 0.0
-        for probe in self._stepping:
-            try:
-                probe.on_step(now)
-            except Exception as error:
-                self._drop(probe, error)
-
-    def _restart(self, source: str) -> None:
-        if not self._counter.accepts("model") and self.hooks is not None:
-            self.hooks.unhook_models()
-        self.step = 0
-        self.last_duration = math.nan
-        self.loop.stop_backward = True
-        self._schedule.restart(final=not self._counter.accepts("backward"))
-        self.each_probe("on_restart")
-        self._identify()
-        self.write("step_sources", {"source": source})
-        self._source = source
-
-    def _before_backward(self, losses: Any) -> None:
-        if unnoticed(self._schedule.due_before_backward, self.step, time.time()):
-            self.sample("backward", losses=losses if issubclass(type(losses), tuple | list) else (losses,))
 
     def _run_timer(self) -> None:
         self._timer = get_ident()
@@ -171,16 +108,23 @@ class Session(Capture):
     def _wait_for_tick(self) -> None:
         """A child with no steps is judged by its parent's, of which a short run takes many in one tick."""
         young = self.role == "child" and not self.step and time.time() - self.began < _QUICK_SECONDS
-        parts = _QUICK_READINGS if young else 1
-        for part in range(parts):
-            time.sleep(_TICK / parts)
-            if part < parts - 1:
-                self.in_turn(self.guard, self._read_counters)
+        if young:
+            for part in range(_QUICK_READINGS):
+                if part:
+                    self.in_turn(self.guard, self._read_counters)
+                time.sleep(_TICK / _QUICK_READINGS)
+            return
+        for _ in range(_FAST_TICKS):
+            before = self.loop.fast_path.steps()
+            time.sleep(_TICK)
+            if self.loop.fast_path.steps() == before:
+                return
 
     def _read_counters(self) -> None:
         if not self.closed and not self.step:
             self.last_duration = math.nan
             self.each_probe("on_step", time.time())
+            self._notice_own_growth()
 
     def _timer_turn(self) -> None:
         try:
@@ -202,10 +146,6 @@ class Session(Capture):
         elif trigger == "manual" or not self._wanted:
             # From here we would meet tensors halfway through an operation that runs without the GIL.
             self._wanted.append((trigger, label))
-
-    def _take_wanted(self) -> None:
-        for _ in range(len(self._wanted)):
-            self._take_sample(*self._wanted.popleft())
 
     def _sample_on_main(self) -> None:
         # Like a signal handler, this may have interrupted the recorder itself.
@@ -340,9 +280,21 @@ def _after_fork_in_child() -> None:
 
 def _succeed(parent: Session) -> None:
     parent.forget()
-    if not parent.leaving:
-        forks = next(_forks) - parent.first_fork - 1
-        Session(parent.options, "fork", Schedule.of_fork(time.time(), forks)).begin()
+    if parent.leaving:
+        return
+    options, forks, worker = parent.options, next(_forks) - parent.first_fork - 1, forked_by_loader()
+    schedule = Schedule.of_fork(time.time(), forks, YOUTH if worker else 0.0)
+
+    def record(batches: int = 0) -> None:
+        if current() is None and exists(options.spool):
+            (session := Session(options, "fork", schedule)).begin()
+            if batches:
+                session.mark_batches(batches)
+
+    if worker and forks > FORKS_IN_FULL:
+        WaitingWorker(record)
+    else:
+        record()
 
 
 _forks = itertools.count()

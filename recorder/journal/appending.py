@@ -6,6 +6,7 @@ import errno
 import struct
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -47,6 +48,8 @@ class Journal:
         self._writable = self._closed = self._warned = False
         self._retry_at = 0.0
         self._gap: dict[str, Any] | None = None
+        self._packs: dict[Callable[..., None], Callable[..., bytes]] = {}
+        self._take_back: Callable[[], tuple[int, int]] | None = None
         self._next_segment()
 
     def write(self, tables: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
@@ -85,7 +88,30 @@ class Journal:
             else:
                 append(framed(body))
 
+        self._packs[append_row] = partial(pack, tag)
         return append_row
+
+    def template(self, packer: Callable[..., None], *values: Any) -> bytes:
+        """The record that a packer would append."""
+        return framing.framed(self._packs[packer](*values))
+
+    def lend(self, start: Callable[[tuple[int, ...]], None], stop: Callable[[], tuple[int, int]]) -> None:
+        """Let native code append to the open segment until we next do. See `steps.fast_path`."""
+
+        def hand_over() -> None:
+            self._reclaim()
+            if self._writable and (file := self._file) is not None:
+                self._take_back = stop
+                start((file.descriptor, file.mark, file.size, self._full_at))
+
+        self._turn.take(hand_over)
+
+    def _reclaim(self) -> None:
+        if self._take_back is not None and (file := self._file) is not None:
+            mark, size = self._take_back()
+            # If `start` was interrupted, these are from an earlier time.
+            file.size = max(file.size, size if mark == file.mark else 0)
+            self._take_back = None
 
     def bulk(
         self,
@@ -109,6 +135,7 @@ class Journal:
     def forget(self) -> None:
         """In a forked child: let go of the parent's file, and write nothing from now on."""
         self._closed, self._writable = True, False
+        self._reclaim()
         if self._file is not None:
             self._file.close()
 
@@ -133,6 +160,7 @@ class Journal:
 
     def _flush(self) -> None:
         queue = self._queue
+        self._reclaim()
         while queue:
             record, file = queue[0], self._file
             if file is None or not self._writable or file.size > self._full_at:

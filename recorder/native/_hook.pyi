@@ -86,3 +86,22 @@ def drain_trace(
 
 def instances(first: type, second: type, /) -> list[object] | None:
     """The live instances of two classes. None where the collector's lists cannot be read."""
+
+def start_fast_path(
+    optimizer: object,
+    place: tuple[int, ...],
+    span: tuple[int, int, float, float],
+    clock: tuple[int, int],
+    rows: bytes,
+    gpus: bytes,
+    /,
+) -> None:
+    """As in `steps.fast_path`. `rows` are records to fill in: one of `steps`, and one for each of `gpus`."""
+
+def fast_step(optimizer: object, /) -> bool:
+    """Write the rows of a step that has just ended. False if it is left to Python."""
+
+def stop_fast_path() -> tuple[int, int]: ...
+def fast_steps() -> tuple[int, float]: ...
+def take_gpu_levels(index: int, restart: bool, /) -> tuple[int, int, int, int]:
+    """Allocated and reserved bytes at the GPU's last block, and the peaks of both since the last restart."""

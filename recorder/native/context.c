@@ -17,6 +17,7 @@
 #define DEEPEST_MODULE 48
 #define DEEPEST_FRAME 400
 #define MOST_INPUTS 32
+#define KNOWN_CLASSES 128
 
 #if PY_VERSION_HEX < 0x030D0000
 #define PyThreadState_GetUnchecked _PyThreadState_UncheckedGet
@@ -110,16 +111,34 @@ static PyObject *self_of(Frame *frame) {
     return code->co_argcount && code_first_local(code) == self_name ? frame_local(frame, 0) : NULL;
 }
 
+enum { IS_OTHER, IS_MODULE, IS_OPTIMIZER };
+
+/* Going through a class's bases misses the cache at each. A version tag belongs to one state of one class. */
+static int kind_of(PyTypeObject *type) {
+    static struct {
+        unsigned int version;
+        int kind;
+    } known[KNOWN_CLASSES];
+    unsigned int version = type->tp_version_tag;
+    if (version && known[version % KNOWN_CLASSES].version == version) return known[version % KNOWN_CLASSES].kind;
+    int kind = PyType_IsSubtype(type, module_class)      ? IS_MODULE
+               : PyType_IsSubtype(type, optimizer_class) ? IS_OPTIMIZER
+                                                         : IS_OTHER;
+    known[version % KNOWN_CLASSES].version = version;
+    return known[version % KNOWN_CLASSES].kind = kind;
+}
+
 static void find_module(StepEvent *event) {
     PyObject *found[DEEPEST_MODULE];
     int count = 0, depth = 0;
     for (Frame *frame = frame_of_this_thread(); frame && depth++ < DEEPEST_FRAME; frame = frame_caller(frame)) {
         PyObject *self = self_of(frame);
-        if (self && PyType_IsSubtype(Py_TYPE(self), module_class)) {
+        int kind = self ? kind_of(Py_TYPE(self)) : IS_OTHER;
+        if (kind == IS_MODULE) {
             PyObject *function = frame_code(frame)->co_name;
             if (function == call_name || function == forward_name) event->flags |= IN_MODULE_CALL;
             if (count < DEEPEST_MODULE && (!count || found[count - 1] != self)) found[count++] = self;
-        } else if (self && !count && PyType_IsSubtype(Py_TYPE(self), optimizer_class)) {
+        } else if (kind == IS_OPTIMIZER && !count) {
             event->flags |= IN_OPTIMIZER;
         }
     }

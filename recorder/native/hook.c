@@ -75,7 +75,7 @@ static void note_free(void *address) {
     hook.frees++;
     hook.live_bytes -= block->size;
     if (hook.events) log_event(block, FREE);
-    step_log_free(CPU, block->key, block->size, hook.live_bytes);
+    if (!step_log_ignores(block)) step_log_free(CPU, block->key, block->size, hook.live_bytes);
     table_remove(&hook.blocks, block);
 }
 

@@ -2,6 +2,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include "fast_path.h"
 #include "hook.h"
 #include "stacks.h"
 #include "step_functions.h"
@@ -250,7 +251,7 @@ static PyMethodDef functions[] = {
     {NULL},
 };
 
-static PyModuleDef_Slot slots[] = {{Py_mod_exec, step_functions_add}, {0}};
+static PyModuleDef_Slot slots[] = {{Py_mod_exec, step_functions_add}, {Py_mod_exec, fast_path_add}, {0}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_hook", .m_methods = functions, .m_slots = slots};
 
 PyMODINIT_FUNC PyInit__hook(void) { return PyModuleDef_Init(&definition); }

@@ -14,6 +14,7 @@
 #define ROOM_FOR_ROLES (1 << 17) /* they are added after a trace has stopped, too */
 
 StepLog step_log;
+GpuLevels gpu_levels[MOST_DEVICES];
 
 static const char *const REPORTERS[] = {"libc10_cuda.so", "libc10_hip.so", "libtorch_cpu.so", NULL};
 
@@ -79,6 +80,7 @@ void step_log_finish(void) {
     context_follow_operators(false);
     pages_give_back(step_log.events, step_log.room * sizeof(StepEvent));
     step_log.events = NULL;
+    step_log.finished_at = hook.clock;
     step_log.room = step_log.first = step_log.count = step_log.logged = 0;
 }
 
@@ -206,6 +208,12 @@ typedef struct {
 static void (*real_usage)(void *, int64_t, size_t, size_t, Device);
 static void (*real_failure)(int64_t, size_t, size_t, Device);
 
+static void note_levels(GpuLevels *levels, long long allocated, long long reserved) {
+    step_log.reserved_changed |= reserved != levels->reserved;
+    *levels = (GpuLevels){allocated, reserved, Py_MAX(levels->peak, allocated),
+                          Py_MAX(levels->peak_reserved, reserved)};
+}
+
 static void hooked_usage(void *address, int64_t change, size_t allocated, size_t reserved, Device device) {
     if (address && device.type == 0) {
         hook_lock();
@@ -214,6 +222,7 @@ static void hooked_usage(void *address, int64_t change, size_t allocated, size_t
     } else if (address && device.index >= 0) {
         hook_lock();
         uses_gpu = true;
+        note_levels(&gpu_levels[device.index + 1], allocated, reserved);
         if (change > 0) step_log_alloc(device.index + 1, (uintptr_t)address, change, allocated, 0);
         if (change < 0) step_log_free(device.index + 1, (uintptr_t)address, -change, allocated);
         hook_unlock();
@@ -264,6 +273,7 @@ void step_log_close(void) {
     pages_give_back(remembered, MOST_REMEMBERED * sizeof *remembered);
     remembered = NULL;
     memset(devices, 0, sizeof devices);
+    memset(gpu_levels, 0, sizeof gpu_levels);
     uses_gpu = false;
     hook_unlock();
 }

@@ -6,7 +6,7 @@
 #ifndef MEMVIEWER_STEP_LOG_H
 #define MEMVIEWER_STEP_LOG_H
 
-#include "table.h"
+#include "hook.h"
 
 /* As in recorder/format/traced.py. */
 enum { STEP_ALLOC = 1, STEP_FREE, STEP_OLDER, STEP_NODE, STEP_ENTER, STEP_INPUT, STEP_ROLE, STEP_FAILED = 11 };
@@ -38,18 +38,31 @@ typedef struct {
     double rise;     /* memory this many times the highest that was traced, unless 0 */
     bool on_novelty; /* a module that no trace has seen in this grad mode */
     size_t allowance;
+    uint32_t finished_at; /* the clock when the last trace was finished */
     /* Torch's mappings of files and of shared memory count towards the CPU's level, as in its profiler. */
     uint64_t mapped_bytes;
     uint64_t cpu_peak, unmapped_peak; /* with and without them, since Python last asked */
+    bool reserved_changed;            /* on any GPU, since the same */
 } StepLog;
 
-/* Read and write it only under the hook's lock, which all functions but the first two need. */
+/* As the caching allocator reported them with its last block. It does not report emptying its cache. */
+typedef struct {
+    long long allocated, reserved, peak, peak_reserved;
+} GpuLevels;
+
+/* Read and write these only under the hook's lock, which all functions but the first two need. */
 extern StepLog step_log;
+extern GpuLevels gpu_levels[MOST_DEVICES];
 
 bool step_log_open(void);
 void step_log_close(void);
 
 static inline bool step_log_is_tracing(void) { return __atomic_load_n(&step_log.tracing, __ATOMIC_RELAXED); }
+
+/* Whether the log can have no interest in the end of a CPU block. Most are such, and it saves a lookup. */
+static inline bool step_log_ignores(const Entry *block) {
+    return !step_log.events && block->size < SMALL_BYTES && block->clock > step_log.finished_at;
+}
 
 bool step_log_begin(size_t allowance);
 void step_log_stop(void);

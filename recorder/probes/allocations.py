@@ -45,6 +45,7 @@ class Allocations(Probe):
         self._losses: set[str] = set()
         self.hook.advance(clock + host.step)
         self.hook.sample_stacks(1)
+        host.loop.fast_path.use(self.hook)
 
     def live_bytes(self) -> int | None:
         return self.hook.live_bytes() if self.hook else None
@@ -58,6 +59,12 @@ class Allocations(Probe):
         return (
             (UNKNOWN, UNKNOWN) if (older := self.older) is None or live < 0 else (live + older, peak + older)
         )
+
+    def clock(self) -> tuple[int, int]:
+        return self.zero, UNKNOWN if self.older is None else self.older
+
+    def after_fast_path(self) -> None:
+        self._step = self.host.step
 
     def on_restart(self) -> None:
         if self.hook:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ..format import Stack
 from ..launch.options import Options
+from ..steps.fast_path import Plan
 from ..steps.loop import Loop
 
 Row = Mapping[str, Any]
@@ -74,6 +75,9 @@ class Host(Protocol):
     def packer(self, table: str, columns: Sequence[str], **fixed: Any) -> Callable[..., None]:
         """A fast way to append rows: call it with one number for each of `columns`."""
 
+    def template(self, packer: Callable[..., None], *values: Any) -> bytes:
+        """The record that a packer would append, for the fast path to fill in."""
+
     def bulk(self, table: str, columns: Sequence[str], data: bytes, **more: Any) -> None:
         """Append packed rows, as `Journal.bulk` does."""
 
@@ -118,11 +122,18 @@ class Probe:
         """Asked after each tick: may `on_step` be left out until the next? Every call costs cache misses."""
         return type(self).on_step is Probe.on_step
 
+    def plan(self, plan: Plan) -> None:
+        """Unless it is idle: say at which step `on_step` is next needed, and add rows for those before."""
+        plan.end_before(0)
+
+    def after_fast_path(self) -> None:
+        """`host.step` may have risen with no call of `on_step`."""
+
     def on_restart(self) -> None:
         """A better source of steps has appeared, and `host.step` is 0 again."""
 
     def on_tick(self, now: float) -> None:
-        """About four times a second, on the recorder's own thread."""
+        """Four times a second, or once while the fast path takes steps. On the recorder's own thread."""
 
     def on_growth(self, device: str) -> None:
         """Deep samples have seen the live bytes on `device` rise again and again."""
@@ -149,4 +160,8 @@ class Probe:
 
     def wants_sample(self) -> bool:
         """Asked now and then between deep samples: do the cheap counters show new growth?"""
+        return False
+
+    def sees_change(self) -> bool:
+        """Asked when a deep sample is due. It is skipped if no probe has seen a change since the last."""
         return False

@@ -10,6 +10,7 @@ from .. import native
 from ..format.allocator import STATE_INTERVAL, Action
 from ..runtime.collection import uncounted
 from ..runtime.unpatched import time
+from ..steps.fast_path import Plan
 from ..system import identity
 from ..system.memory import writable_ranges
 from .allocations import Allocations
@@ -53,6 +54,9 @@ class CpuAllocator(Probe):
     def on_step(self, now: float) -> None:
         if self.host.step >= self._due:
             uncounted(self._move_window, self.host.step)
+
+    def plan(self, plan: Plan) -> None:
+        plan.end_before(0 if self._tracing else self._due)
 
     def _move_window(self, step: int) -> None:
         first, last = self._window

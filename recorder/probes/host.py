@@ -6,6 +6,7 @@ import sys
 
 from ..format import TABLES, UNKNOWN
 from ..runtime.unpatched import time
+from ..steps.fast_path import Plan
 from ..system import memory
 from .allocations import Allocations
 from .base import Host, Probe
@@ -22,7 +23,6 @@ _HEAP_SHARE = 0.001
 _HEAP_WIDENING, _AFFORDABLE = 0.04, 0.005
 """They are also read whenever the step count has grown by this part; less often if they take longer."""
 _MODES_WIDENING = 1.3
-_WARM_UP_ROWS, _NOTABLE_GAIN = 4, 1 << 20
 
 
 class HostMemory(Probe):
@@ -37,9 +37,6 @@ class HostMemory(Probe):
         self._allowance = _HEAP_ALLOWANCE
         self._last_reading = self._last_heap = self._heap_pause = self._heap_step = 0.0
         self._modes_step = 0.0
-        self._warm_bytes = 0
-        self.has_grown = False
-        """Whether the process has notably more memory than after its first few rows."""
         if memory.resident_and_data() is None:
             host.gap("host", "memory at each step is read from /proc, which this system lacks")
         elif memory.heap() is None:
@@ -59,15 +56,18 @@ class HostMemory(Probe):
             self._last_reading, self._early = now, max(self._early - 1, 0)
             self._allocations = self._allocations or host.find(Allocations)
             kernel = memory.resident_and_data() or _NOTHING
-            if self._early >= _EARLY_ROWS - _WARM_UP_ROWS:
-                self._warm_bytes = kernel[1]
-            self.has_grown = kernel[1] > self._warm_bytes + _NOTABLE_GAIN
             if step >= self._modes_step and duration == duration:
                 self._write_modes(step)
             if step >= self._heap_step or not 0 <= now - self._last_heap < self._heap_pause:
                 heap = self._read_heap(step, now)
         tensors = self._allocations.end_step() if self._allocations else _NOTHING
         self._write(step, now, duration, *kernel, *heap, *tensors, host.own_bytes)
+
+    def plan(self, plan: Plan) -> None:
+        plan.end_before(0 if self._early else self._heap_step)
+        if self._allocations:
+            plan.clock = self._allocations.clock()
+            plan.host_row = self.host.template(self._write, 0, 0, 0, *_NOTHING * 3, self.host.own_bytes)
 
     def _write_modes(self, step: int) -> None:
         """Autocast is on for one thread only, so the timer cannot read it."""

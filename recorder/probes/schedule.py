@@ -5,21 +5,23 @@ from __future__ import annotations
 import math
 
 _ALLOWANCE, _SHARE = 2.0, 0.01
-_FORKS_IN_FULL = 8
+FORKS_IN_FULL = 8
 _WIDENING = 0.15
 _LONGEST_PAUSE = 300.0
 _SHORTEST_SEARCH, _LONGEST_SEARCH = 0.25, 1.0
 # The allowance is handed out over this many doublings of the step count, so that some is left for later.
 _DOUBLINGS = 9
+_FIRST_SKIP, _LONGEST_SKIP = 24, 4
+"""From this step on, samples in which nothing has changed are skipped until the step count is 4 times."""
 _YOUTH = 5.0
-"""Seconds for which a schedule that `waits` gets nothing of its allowance."""
+"""Seconds that the later forks wait for their first sample."""
 
 
 class Schedule:
-    def __init__(self, now: float, allowance: float = _ALLOWANCE, waits: bool = False) -> None:
+    def __init__(self, now: float, allowance: float = _ALLOWANCE, waits: float = 0.0) -> None:
         self._began, self._allowance = now, allowance
         self.waits = waits
-        """For a process that may soon be gone again. Clear it when the process grows."""
+        """Seconds in which a process that may soon be gone gets no samples. Clear it when it grows."""
         self._spent = 0.0
         self._cost = self._latest = 0.01
         self._next_backward = 0
@@ -27,9 +29,11 @@ class Schedule:
         self.restart()
 
     @classmethod
-    def of_fork(cls, now: float, number: int) -> Schedule:
+    def of_fork(cls, now: float, number: int, waits: float) -> Schedule:
         """Each child gets less than the one before, since a DataLoader starts new workers every epoch."""
-        return cls(now, _ALLOWANCE * min(1.0, _FORKS_IN_FULL / number) ** 2, waits=number > _FORKS_IN_FULL)
+        if number <= FORKS_IN_FULL:
+            return cls(now, _ALLOWANCE, waits)
+        return cls(now, _ALLOWANCE * (FORKS_IN_FULL / number) ** 2, _YOUTH)
 
     def restart(self, final: bool = False) -> None:
         """The step count starts again. Unless it is `final`, it may again, so less is spent on it."""
@@ -39,10 +43,11 @@ class Schedule:
         self.next_step = self._due_step = 1 if final else 2
         """Before this step, `due_at_step` and `may_hurry` are false unless a long time has passed."""
         self._last_step = 0
+        self._skipping = self._overdue = False
         self._next_backward = min(self._next_backward, 2)
 
     def _left(self, step: int, now: float) -> float:
-        if self.waits and 0 <= now - self._began < _YOUTH:
+        if 0 <= now - self._began < self.waits:
             return 0.0
         progress = max(math.log2(step + 1), self._timed / 4)
         released = self._before + (self._allowance - self._before) * min(1.0, (1 + progress) / _DOUBLINGS)
@@ -58,6 +63,13 @@ class Schedule:
         self.next_step = min(self._due_step, step + 1 + step // 32) if step < self._due_step else step + 1
         return step >= self._due_step and self._affords(step, now)
 
+    def may_skip(self, step: int) -> bool:
+        """Not after a long time without a sample, which `due_on_timer` has noticed."""
+        return self._last_step >= _FIRST_SKIP and step < _LONGEST_SKIP * self._last_step and not self._overdue
+
+    def skip(self, step: int) -> None:
+        self._due_step, self._skipping = step + math.ceil(step * self._widening), True
+
     def may_hurry(self, step: int, now: float) -> bool:
         """Whether a sample ahead of time can be had. Half of what was spent must still be there."""
         return step - self._last_step > step // 32 and self._left(step, now) >= self._cost + self._spent / 2
@@ -72,6 +84,7 @@ class Schedule:
         """When no step has come since `stepped`, for longer than steps take."""
         if now - self._last_time > _LONGEST_PAUSE:
             self.next_step = self._due_step = step + 1
+            self._overdue = True
         if now - stepped < (max(1.0, 4 * step_seconds) if step else 0.4):
             return False
         pause = min(max(0.2, 2 * _WIDENING * (now - stepped)), _LONGEST_PAUSE)
@@ -84,12 +97,12 @@ class Schedule:
         # A sample with a census costs many times more than the next will.
         self._cost, self._latest, self._last_time = min(seconds, self._latest), seconds, now
         if trigger == "step":
-            self._last_step = step
+            self._last_step, self._skipping, self._overdue = step, False, False
             self._due_step = step + math.ceil(step * self._widening)
             if follow_up is not None and self._left(step, now) >= self._spent / 2:
                 self._due_step = min(self._due_step, step + follow_up)
             self.next_step = step + 1
         elif trigger == "backward":
-            self._next_backward = 2 * step + 2
+            self._next_backward = (_LONGEST_SKIP if self._skipping else 2) * step + 2
         elif trigger == "timer":
             self._timed += 1

@@ -15,6 +15,7 @@ from ..format import CODES, TABLES
 from ..format.traced import PROBE_NAME, EventKind
 from ..runtime.isolation import has_gil, undisturbed
 from ..runtime.unpatched import time
+from ..steps.fast_path import Plan
 from ..system import identity
 from .allocations import Allocations
 from .base import Host, Probe, Sample
@@ -140,6 +141,14 @@ class TracedSteps(Probe):
             else:
                 self._hook.begin_trace(_MOST_EVENTS)
             self._owes_steps = False
+
+    def plan(self, plan: Plan) -> None:
+        """The hook gives a step back if a trace has begun in it. Peaks of mapped bytes wait in the hook."""
+        if self._hook and (self._owes_steps or self._hook.current_trace()):
+            plan.end_before(0)
+
+    def after_fast_path(self) -> None:
+        self._step = self.host.step
 
     def _end_step(self, logged: int, running: bool) -> None:
         if running:

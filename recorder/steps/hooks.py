@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
-from ..runtime.classes import module_of
+from ..runtime.classes import bases_of, members_of, module_of
 from ..runtime.imports import ImportWatcher
 from ..runtime.isolation import other_stacks
 from ..runtime.patches import Announced, Patch, frame_evaluation, uncompiled
@@ -20,6 +20,7 @@ from ..runtime.unpatched import get_ident, interpreter, time
 from .counter import StepCounter
 from .loop import Loop
 from .replays import GraphReplays
+from .workers import hook_batches
 
 _HOOK_TRIES = 2000
 _getframe = interpreter._getframe
@@ -66,7 +67,9 @@ class StepHooks:
     def install(self) -> None:
         self._hook_optimizers()
         self._hook_backward()
-        self._hook_workers()
+        self._undo += [
+            patch.remove for patch in hook_batches(lambda: self._call(self._counter.event, "batch"))
+        ]
         GraphReplays(self._counter, self._call, self._traced).install(self._undo)
         if not hasattr(self._torch._C._autograd.SavedTensor, "data"):
             self._watch_packing()
@@ -86,6 +89,7 @@ class StepHooks:
 
     def _hook_optimizers(self) -> None:
         call, traced, stepped = self._call, self._traced, self._stepped
+        take_step = self._loop.fast_path.take_step
 
         def note_compiled() -> None:
             self._optimizer_compiled, self._optimizer_seen = True, False
@@ -97,7 +101,7 @@ class StepHooks:
         def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
             if traced():
                 note_compiled()
-            else:
+            elif self._optimizer_compiled or not (take_step and take_step(optimizer)):
                 call(stepped, optimizer, _getframe(1))
 
         module = sys.modules["torch.optim.optimizer"]
@@ -156,16 +160,6 @@ class StepHooks:
         silent, self._optimizer_seen = self._optimizer_compiled and not self._optimizer_seen, False
         self._counter.event("optimizer" if silent and self._counter.source == "optimizer" else "backward")
 
-    def _hook_workers(self) -> None:
-        utils = sys.modules["torch.utils.data._utils"]
-
-        def fetching(fetcher: object) -> None:
-            if utils.worker._worker_info is not None:
-                self._call(self._counter.event, "batch")
-
-        for kind in (utils.fetch._MapDatasetFetcher, utils.fetch._IterableDatasetFetcher):
-            self._undo.append(Patch(kind, "fetch", Announced(kind.fetch, fetching)).remove)
-
     def _watch_packing(self) -> None:
         def packing(hooks: object) -> None:
             self._loop.packs = True
@@ -209,6 +203,13 @@ class StepHooks:
             narrow()
         elif self._model_patches:
             self._model_patches.append(Patch(convert, "_compile", first_compile))
+
+
+def fires_once(optimizer: object) -> bool:
+    """Whether each call of its `step` calls the hook once, since it cannot call an inherited `step`."""
+    kind = type(optimizer)
+    steps = sum("step" in members_of(base) for base in bases_of(kind))
+    return module_of(kind).startswith("torch.optim.") or steps <= 2  # One is the base class's, which raises.
 
 
 def _trained(optimizer: Any) -> list[int]:

@@ -1,6 +1,7 @@
 """What the hooks on the training loop share with the probes."""
 
 from ..runtime.weak import WeakTable
+from .fast_path import FastPath
 
 
 class Loop:
@@ -16,3 +17,4 @@ class Loop:
         """Whether hooks on saved tensors, as checkpointing has, were used. Watched only on an older torch."""
         self.watched = False
         """Whether the hooks have been there since torch was imported."""
+        self.fast_path = FastPath()

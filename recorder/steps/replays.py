@@ -57,6 +57,7 @@ class GraphReplays:
     def _begin_capture(self, graph: object) -> None:
         self._captured[graph] = self._capturing[get_ident()] = []
         self._counter.divert = self._divert
+        self._counter.fast_path.stop()
 
     def _divert(self, source: str, actor: object) -> bool:
         if source == "explicit" or (events := self._capturing.get(get_ident())) is None:

@@ -133,24 +133,24 @@ class KeptFile:
     def __init__(self, path: str) -> None:
         self.size = 0
         """Where the next write goes. The caller moves it on, so a write that is repeated does no harm."""
-        self._mark = (1 << 30) + time.time_ns() % (1 << 29) * 2 + 1
+        self.mark = (1 << 30) + time.time_ns() % (1 << 29) * 2 + 1
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | _PRIVATE
         if (descriptor := _open(path.encode(*_ENCODING), flags, 0o600)) < 0:
             raise _failure(ctypes.get_errno())
-        self._descriptor = _moved_high(descriptor)
-        if _seek(self._descriptor, self._mark, 0) < 0:
+        self.descriptor = _moved_high(descriptor)
+        if _seek(self.descriptor, self.mark, 0) < 0:
             failure = _failure(ctypes.get_errno())
-            _close(self._descriptor)
+            _close(self.descriptor)
             raise failure
 
     def write(self, data: bytes) -> None:
         """Raises OSError, with EBADF if the program has closed the descriptor."""
-        if (written := _write(self._descriptor, self._mark, data, self.size)) < len(data):
+        if (written := _write(self.descriptor, self.mark, data, self.size)) < len(data):
             raise _failure(-written if written < 0 else errno.ENOSPC)
 
     def close(self) -> None:
-        descriptor, self._descriptor = self._descriptor, -1
-        if _seek(descriptor, 0, 1) == self._mark:
+        descriptor, self.descriptor = self.descriptor, -1
+        if _seek(descriptor, 0, 1) == self.mark:
             _close(descriptor)
 
 

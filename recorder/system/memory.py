@@ -15,6 +15,11 @@ from .descriptors import read_file
 _MALLINFO = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 _SHARED_MEMORY = re.compile(rb"RssShmem:\s*(\d+)")
 _WRITABLE = re.compile(rb"^(\w+)-(\w+) rw.p", re.MULTILINE)
+_MINOR_FAULTS, _START_TIME = 7, 19
+"""In `/proc/self/stat`, after the name."""
+_WARM_UP_LOOKS = 4
+_NOTABLE_MAPPED, _NOTABLE_TOUCHED = 1 << 20, 2 << 20
+"""The second is larger, since each batch in shared memory touches new pages."""
 
 
 def _read(name: str) -> bytes:
@@ -23,14 +28,33 @@ def _read(name: str) -> bytes:
 
 def own_birth() -> int:
     """What `lifetimes.birth` says of this process, without a call that the program can replace."""
+    return _status_field(_START_TIME)
+
+
+def _status_field(index: int) -> int:
     fields = _read("stat").rpartition(b")")[2].split()
-    return int(fields[19]) if fields else 0
+    return int(fields[index]) if fields else 0
 
 
 def resident_and_data() -> tuple[int, int] | None:
     """Resident bytes, and private writable address space."""
     pages = _read("statm").split()
     return (int(pages[1]) * mmap.PAGESIZE, int(pages[5]) * mmap.PAGESIZE) if pages else None
+
+
+class Footprint:
+    """Tells whether a forked process has grown: in address space, or in pages touched or copied."""
+
+    def __init__(self) -> None:
+        self._looks, self._warm = 0, (0, 0)
+
+    def has_grown(self) -> bool:
+        """Notably, since the first few calls."""
+        now = (resident_and_data() or (0, 0))[1], _status_field(_MINOR_FAULTS) * mmap.PAGESIZE
+        self._looks += 1
+        if self._looks <= _WARM_UP_LOOKS:
+            self._warm = now
+        return now[0] > self._warm[0] + _NOTABLE_MAPPED or now[1] > self._warm[1] + _NOTABLE_TOUCHED
 
 
 def shared_bytes() -> int | None:

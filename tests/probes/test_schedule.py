@@ -1,9 +1,13 @@
-"""Which processes get deep samples."""
+"""Which processes are recorded, and when they get deep samples."""
 
 import pytest
 
+from memviewer.analysis.diagnosis import diagnose
 from memviewer.store import open_run
 from tests.support.cli import record
+from tests.support.forked import record_all
+
+pytestmark = pytest.mark.full
 
 EPOCHS = """
     import torch
@@ -19,19 +23,58 @@ EPOCHS = """
 
     model = torch.nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    for data in [Items(2, 0)] * 12 + [Items(150, 200_000)]:
+    for data in [Items(1, 0)] * 12 + [Items(150, 200_000)]:
         for batch in torch.utils.data.DataLoader(data, num_workers=1, multiprocessing_context="fork"):
             model(batch).sum().backward()
             optimizer.step()
 """
 
 
-@pytest.mark.full
 def test_late_workers_are_left_alone_unless_they_grow(tmp_path):
     recording = record(tmp_path, EPOCHS)
     with open_run(str(recording.path)) as run:
         workers = [one for one in run.processes() if one.name == "DataLoader worker"]
-        counts = [len(run.table("samples", one.index)) for one in sorted(workers, key=lambda one: one.began)]
-    assert [count > 0 for count in counts] == [True] * 8 + [False] * 4 + [True]
+    assert [one.steps for one in sorted(workers, key=lambda one: one.began)] == [1] * 8 + [150]
     (leak,) = recording.leaks
     assert "kept[*]" in leak["holder"] and leak["bytes_per_step"] == pytest.approx(200_000, rel=0.1)
+
+
+LATE = """
+    import torch
+
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    kept, spare = [], [bytes(4000) for _ in range({spare})]
+    for step in range(3000):
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+        if step >= {start}:
+            kept.append({item})
+            del spare[-1:]
+"""
+LEAKS = {
+    "tensors": {"item": "torch.ones(1000)", "start": 1900, "spare": 0},
+    "objects": {"item": "[step + n + 0.5 for n in range(125)]", "start": 1900, "spare": 0},
+    "as_much_is_freed": {"item": "bytes(4000)", "start": 200, "spare": 2800},
+}
+
+
+@pytest.fixture(scope="module")
+def late(tmp_path_factory):
+    scripts = {**LEAKS, "healthy": {"item": "None", "start": 3000, "spare": 0}}
+    return record_all(tmp_path_factory.mktemp("late"), {n: LATE.format(**s) for n, s in scripts.items()})
+
+
+def test_a_run_that_does_not_change_gets_few_samples(late):
+    with open_run(str(late["healthy"])) as run:
+        samples = run.table("samples")
+        steps = samples["step"][[run.text(trigger) == "step" for trigger in samples["trigger"]]]
+    # At every 15% of the run there would be 25 after step 100.
+    assert 2 <= (steps > 100).sum() <= 8
+
+
+@pytest.mark.parametrize("name", LEAKS)
+def test_a_leak_that_begins_after_a_quiet_stretch_is_found(late, name):
+    with open_run(str(late[name])) as run:
+        (leak,) = (finding for finding in diagnose(run) if finding.severity == "leak")
+    assert "kept" in leak.holder and leak.bytes_per_step == pytest.approx(4200, rel=0.15)

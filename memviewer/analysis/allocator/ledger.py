@@ -191,12 +191,18 @@ def ledger_series(
     def aligned(name: str) -> Floats:
         return _at(column(name), time)
 
-    active = aligned("active_bytes")
-    active = np.minimum(aligned("allocated_bytes") if np.isnan(active).all() else active, reserved)
-    requested = np.minimum(aligned("requested_bytes"), active)
+    def lasting(name: str, less: str = "") -> Floats:
+        """Fast steps have these only now and then. A reading stands until the next, the first also before."""
+        read = column(name)
+        values = read.high - _at(column(less), read.time) if less else read.high
+        return _at(read._replace(high=values), np.maximum(time, read.time[:1].sum()))
+
+    pending = np.fmax(lasting("active_bytes", "allocated_bytes"), 0)
+    active = np.minimum(aligned("allocated_bytes") + pending, reserved)
+    requested = np.clip(active - lasting("active_bytes", "requested_bytes"), 0, active)
     private = np.minimum(aligned("private_bytes"), reserved - active)
     cached = reserved - active - np.nan_to_num(private)
-    stranded = np.minimum(aligned("stranded_bytes"), cached)
+    stranded = np.minimum(lasting("stranded_bytes"), cached)
     seen = readings(run, process, device, between, axis)
     if between is not None and not len(seen.time):
         seen = readings(run, process, device)

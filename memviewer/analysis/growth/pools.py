@@ -71,11 +71,11 @@ def pools(history: History) -> list[MemoryPool]:
 def _device_pools(history: History) -> Iterator[MemoryPool]:
     run, process = history.run, history.process
     for device in run.keys("device_steps", process.index):
-        # Holders are measured without the allocator's rounding.
-        counter = history.counter("device_steps", "requested_bytes", device)
-        if not len(counter[0]):
-            counter = history.counter("device_steps", "allocated_bytes", device)
-        yield MemoryPool(history, PoolKind.TENSORS, counter, device)
+        x, allocated = history.counter("device_steps", "allocated_bytes", device)
+        # Holders are measured without the allocator's rounding, which fast steps have only now and then.
+        read, requested = history.counter("device_steps", "requested_bytes", device)
+        rounding = np.interp(x, read, np.interp(read, x, allocated) - requested) if len(read) else 0
+        yield MemoryPool(history, PoolKind.TENSORS, (x, allocated - rounding), device)
         seen = readings(run, process.index, device)
         own = ~np.isnan(seen.outside)
         certain = own.sum() >= 2 * least.FEWEST_SAMPLES

@@ -6,10 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from ...format import TABLES, UNKNOWN
+from ...steps.fast_path import Plan
+from ..allocations import Allocations
 from ..base import Host, Probe, Sample
 from .blocks import CudaBlocks
 from .devices import CudaDevices, backend, device_name, goes_without_cuda, torch, torch_version
 from .history import CudaHistory
+from .levels import Levels
 from .peaks import Peaks
 
 _COLUMNS = TABLES["device_steps"].names[2:]
@@ -27,6 +30,11 @@ class CudaCounters(Probe):
         self._devices = host.find(CudaDevices)
         self._writers: dict[int, Callable[..., None]] = {}
         self._peaks: Peaks | None = None
+        self._levels: Levels | None = None
+        self._fast_rows: dict[int, tuple[int, ...] | None] = {}
+        """By device: what the next rows have in common, if the hook can supply the rest."""
+        self._skipped = False
+        """Whether torch's peaks include steps that the fast path has recorded."""
         self._blocks = host.find(CudaBlocks)
         self._late = bool(torch().cuda.is_initialized())
         """The first peaks then include the time before the recording."""
@@ -51,6 +59,8 @@ class CudaCounters(Probe):
         self._allocated = 0
         if self._peaks is None:
             self._peaks, self._native = Peaks(torch()._C), backend() == "native"
+            if self._native and (allocations := self.host.find(Allocations)) and allocations.hook:
+                self._levels = Levels(allocations.hook, torch()._C)
         for index in self._devices.used:
             first = index not in self._writers
             if first:
@@ -63,15 +73,33 @@ class CudaCounters(Probe):
             if index in self._abandoned:
                 peaks = list(map(max, peaks, self._abandoned[index]))
             self._highest[index] = list(map(max, peaks, self._highest.get(index, peaks)))
+            seen = self._levels.take(index, restart=stepped) if self._levels else None
+            if seen and self._skipped:
+                peaks = [max(seen[2], sizes[1]), max(seen[3], sizes[3])]
             retries = counters.get("num_alloc_retries", UNKNOWN) if self._native else UNKNOWN
             self._writers[index](self._step, now, *sizes, *peaks, not self._late, retries)
+            # The hook is trusted only while it agrees with torch.
+            agrees = seen == (sizes[1], sizes[3], *peaks)
+            shared = (UNKNOWN, 0, UNKNOWN, sizes[3], UNKNOWN, sizes[5], 0, sizes[3], True, retries)
+            self._fast_rows[index] = shared if agrees else None
             self._allocated += sizes[1]
             self._watch_reserved(index, sizes[3])
         if stepped:
-            self._late, self._abandoned = False, {}
+            self._late, self._skipped, self._abandoned = False, False, {}
         if now >= self._pinned_due:
             self._pinned_due = now + _PINNED_INTERVAL
             self._read_pinned()
+
+    def plan(self, plan: Plan) -> None:
+        for index in self._devices.used if self._devices else ():
+            # The destructor of a pool releases its segments, and the hook hears nothing of that.
+            if (shared := self._fast_rows.pop(index, None)) and self._devices and not self._devices.has_pools:
+                plan.gpu_rows[index] = self.host.template(self._writers[index], 0, 0, *shared)
+            else:
+                plan.end_before(0)
+
+    def after_fast_path(self) -> None:
+        self._step, self._skipped = self.host.step, True
 
     def _watch_reserved(self, index: int, reserved: int) -> None:
         """Fragmentation grows the cache and no tensor, so the deep samples do not see it."""
@@ -121,7 +149,11 @@ class CudaCounters(Probe):
     def forget(self) -> None:
         if self._peaks is not None:
             self._peaks.forget()
+        if self._levels is not None:
+            self._levels.close()
 
     def close(self) -> None:
         if self._peaks is not None:
             self._peaks.close()
+        if self._levels is not None:
+            self._levels.close()

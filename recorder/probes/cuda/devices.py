@@ -10,8 +10,9 @@ from typing import Any
 from ...format.caching import Settings
 from ...runtime.interruptions import ignoring, reraise_if_interruption
 from ...runtime.isolation import unnoticed
-from ...runtime.patches import Patch, frame_evaluation, uncompiled
+from ...runtime.patches import Announced, Patch, frame_evaluation, uncompiled
 from ...runtime.unpatched import gc, get_ident, os
+from ...steps.fast_path import Plan
 from ..base import Host, Probe, Sample
 
 _WAIT_FOR_TURN = 1.0
@@ -96,11 +97,11 @@ class CudaDevices(Probe):
         self.settings = Settings()
         self._mute = False
         self._timer: int | None = None
-        self._custom_allocator = torch().cuda.is_initialized() and _has_pools()
-        self._patch: Patch | None = None
+        self.has_pools = self._custom_allocator = torch().cuda.is_initialized() and _has_pools()
+        self._patches: list[Patch] = []
 
     def watch_allocators(self) -> None:
-        """Notice when the program makes an allocator of its own for a pool."""
+        """Notice when the program makes a `MemPool`, or an allocator of its own for one."""
         bindings = torch()._C
         original = bindings._cuda_customAllocator
 
@@ -109,7 +110,14 @@ class CudaDevices(Probe):
             self._custom_allocator = True
             return original(*args)
 
-        self._patch = Patch(bindings, "_cuda_customAllocator", make)
+        @uncompiled
+        def making_pool(pool: object) -> None:
+            self.has_pools = True
+            self.host.loop.fast_path.stop()
+
+        self._patches.append(Patch(bindings, "_cuda_customAllocator", make))
+        if (kind := getattr(torch().cuda, "MemPool", None)) is not None:
+            self._patches.append(Patch(kind, "__init__", Announced(kind.__init__, making_pool)))
 
     def readable(self) -> bool:
         """Whether this thread can ask the allocator now, without harm to the program."""
@@ -131,6 +139,9 @@ class CudaDevices(Probe):
     def on_step(self, now: float) -> None:
         if not self.used and self.host.step < _FIRST_STEPS:  # later, the timer is soon enough
             self.discover()
+
+    def plan(self, plan: Plan) -> None:
+        """The fast path begins after the first steps."""
 
     def before_sample(self, sample: Sample) -> None:
         self.discover()
@@ -188,7 +199,7 @@ class CudaDevices(Probe):
         self.host.write("devices", row)
 
     def close(self) -> None:
-        if self._patch is not None:
-            self._patch.remove()
+        while self._patches:
+            self._patches.pop().remove()
 
     forget = close

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ...runtime.unpatched import time
+from ...steps.fast_path import Plan
 from ..base import Host, Probe
 from ..layouts import AllocatorLayout
 from .devices import CudaDevices, backend, device_name, goes_without_cuda, shielded, torch, when_started
@@ -67,6 +68,15 @@ class CudaHistory(Probe):
                 self.drain(clear=True)
             self._step = self.host.step
             self._follow_schedule()
+
+    def plan(self, plan: Plan) -> None:
+        if self.tracing or (self.switch and self.switch.waits_for_this_thread):
+            plan.end_before(0)
+        elif self.host.step < self._window[1]:
+            plan.end_before(self._window[0])
+
+    def after_fast_path(self) -> None:
+        self._step = self.host.step
 
     def on_restart(self) -> None:
         self._step = 0

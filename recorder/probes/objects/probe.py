@@ -13,6 +13,7 @@ from ...runtime.weak import WeakTable
 from ...system.memory import resident_and_data
 from ..allocations import Allocations
 from ..base import Host, Origin, Probe, Sample
+from ..changes import CHANGE_PER_STEP
 from . import rows
 from .annotate import Annotator
 from .census import Census
@@ -58,6 +59,7 @@ class Objects(Probe):
         """Bytes that the search did not account for, when it last looked further."""
         self._tolerance = _NOTABLE_MISS
         self._highest = 0
+        self._sampled_step, self._changing = 0, True
         self._blind = False
         self._locators: list[Probe] = []
         if not has_gil():
@@ -95,6 +97,10 @@ class Objects(Probe):
     def wants_sample(self) -> bool:
         live = self._allocated(set()).get("cpu", 0)
         return live > self._highest + max(self._highest // 100, 8 * _NOTABLE)
+
+    def sees_change(self) -> bool:
+        """One holder may grow while another shrinks, which leaves the counters flat."""
+        return self._changing
 
     def on_sample(self, sample: Sample) -> None:
         if not has_gil():
@@ -274,6 +280,8 @@ class Objects(Probe):
             allocations.count_older(sample, on_cpu)
         if sample.trigger == "step":
             self._highest = max(self._highest, self._allocated(set()).get("cpu", 0))
+            steps, self._sampled_step = sample.step - self._sampled_step, sample.step
+            self._changing = self._graphs.unsure or trends.largest_change > CHANGE_PER_STEP * steps
             if self._graphs.unsure or trends.newly_rising():
                 sample.follow_up = 1 if self._graphs.unsure else 1 + sample.step // 25
         for grown in trends.growing_devices(shown):

@@ -29,12 +29,16 @@ class Trends:
     def __init__(self) -> None:
         self._known: dict[str, _Trend] = {}
         self._first = True
+        self.largest_change = 0.0
+        """In bytes, of any holder at the last update."""
 
     def update(self, holders: list[Holder]) -> None:
         known, self._known = self._known, {}
+        self.largest_change = 0.0
         for holder in holders:
             size = holder.retained
             trend = known.get(holder.path)
+            self.largest_change = max(self.largest_change, abs(size - (trend.size if trend else 0)))
             if trend is None:
                 trend = _Trend(size, holder.items)
                 trend.changes = 0 if self._first else 1

@@ -1,0 +1,59 @@
+"""Whether the cheap counters have moved since the last deep sample. If not, the next would show the same."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..runtime.unpatched import interpreter
+from ..system import memory
+from .base import Host, Probe, Sample
+
+CHANGE_PER_STEP, _CHANGE_IN_ALL = 150, 32 << 10
+"""Bytes that are no change: half of the slowest leak that is reported, and what malloc's caches hold."""
+_PAGES = 2 << 20
+"""The same for resident memory, which moves by whole arenas."""
+_OBJECT_BYTES = 64
+"""What a small Python object is taken to weigh. Their count is cheap to read, and their sizes are not."""
+
+
+class _Reading(NamedTuple):
+    step: int
+    resident: int
+    counters: dict[str, int]
+
+
+class Changes(Probe):
+    """It reads just before a sample and not within it, where the recorder's own objects would count."""
+
+    name = "changes"
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self._latest: _Reading | None = None
+        self._sampled: _Reading | None = None
+
+    def sees_change(self) -> bool:
+        if self.host.forked:
+            return True  # What it copies from its parent shows in no cheap counter.
+        self._latest = now = self._read()
+        if (then := self._sampled) is None or abs(now.resident - then.resident) > _PAGES:
+            return True
+        moved = sum(abs(size - then.counters.get(name, 0)) for name, size in now.counters.items())
+        return moved > _CHANGE_IN_ALL + CHANGE_PER_STEP * (now.step - then.step)
+
+    def _read(self) -> _Reading:
+        counters = {
+            "objects": interpreter.getallocatedblocks() * _OBJECT_BYTES,
+            "heap": memory.heap_in_use() or 0,
+        }
+        for probe in self.host.probes:
+            counters |= probe.allocated()
+        return _Reading(self.host.step, (memory.resident_and_data() or (0, 0))[0], counters)
+
+    def on_sample(self, sample: Sample) -> None:
+        if sample.trigger == "step":
+            fresh = self._latest is not None and self._latest.step == sample.step
+            self._sampled = self._latest if fresh else None
+
+    def on_restart(self) -> None:
+        self._sampled = self._latest = None
