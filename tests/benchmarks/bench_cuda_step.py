@@ -4,6 +4,7 @@ Run it with the Python of `make test-cuda`. It uses the emulated driver, whose k
 the host's work shows. The recorder acts in the optimizer's `step`, so that call is timed, plain and recorded.
 Whole steps are timed too, in case the recorder slowed the allocations themselves. The last row has one
 allocation and sweeps the processor's caches, which tells the cost of cold caches from that of allocations.
+The mean includes deep samples, and the steps at which all of torch's counters are read.
 """
 
 import json
@@ -41,8 +42,8 @@ PROGRAM = """
             hooks.append(ended - middle)
             wholes.append(ended - began)
         name = f"{allocations:,}" + ", cold" * bool(sweeps)
-        results[name] = [statistics.median(times) * 1e6 for times in (hooks, wholes)]
-    print(json.dumps(results))
+        results[name] = [statistics.median(hooks), statistics.median(wholes), statistics.mean(hooks)]
+    print(json.dumps({name: [time * 1e6 for time in times] for name, times in results.items()}))
 """
 
 
@@ -56,12 +57,14 @@ def main():
                 [json.loads(text) for text in (plain, record(folder, PROGRAM, env=env).done.stdout)]
             )
     print(f"Microseconds of CPU time, the median step of each of {ROUNDS} rounds. Target: at most 100 added.")
-    print(f"{'allocations':>12}{'added':>8}{'range':>14}{'plain step':>12}{'recorded step':>15}")
+    print(f"{'allocations':>12}{'added':>8}{'range':>14}{'plain step':>12}{'recorded step':>15}{'mean':>8}")
     for count in rounds[0][0]:
         added = [recorded[count][0] - plain[count][0] for plain, recorded in rounds]
         wholes = [statistics.median(pair[way][count][1] for pair in rounds) for way in (0, 1)]
         spread = f"{min(added):.0f} to {max(added):.0f}"
-        print(f"{count:>12}{statistics.median(added):8.0f}{spread:>14}{wholes[0]:12,.0f}{wholes[1]:15,.0f}")
+        mean = statistics.median(recorded[count][2] - plain[count][2] for plain, recorded in rounds)
+        cells = f"{statistics.median(added):8.0f}{spread:>14}{wholes[0]:12,.0f}{wholes[1]:15,.0f}{mean:8.0f}"
+        print(f"{count:>12}{cells}")
 
 
 if __name__ == "__main__":
