@@ -130,6 +130,7 @@ TABLES = (
         STEP,
         TIME,
         ("freed_bytes", "i8", "Tensor bytes freed."),
+        ("device", "text", "Where they were. Unknown means `cpu`."),
     ),
     table(
         "stack_samples",

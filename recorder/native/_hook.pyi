@@ -37,8 +37,9 @@ def drain(zero: int, most: int = ..., /) -> tuple[bytes, list[int]]:
 def on_collection(phase: str, info: dict[str, int]) -> None:
     """For `gc.callbacks`."""
 
-def collections() -> list[tuple[int, int]]:
-    """The clock and the tensor bytes freed, for each collection since the last call that freed 16 KiB."""
+def collections() -> list[tuple[int, int, int]]:
+    """The clock, the device (-1 for the CPU) and the bytes, for each collection since the last call that
+    freed 16 KiB of tensors there."""
 
 def write_if_marked(descriptor: int, mark: int, data: bytes, offset: int) -> int:
     """As in `system.descriptors`."""

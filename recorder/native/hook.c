@@ -14,6 +14,7 @@
 #define TICKS (1 << 17) /* of an event's time, in a second */
 
 Hook hook;
+Collection collection;
 static bool lock; /* apart from `hook`, which is copied and cleared while other threads try this */
 static bool frames_may_be_freed;
 
@@ -74,6 +75,7 @@ static void note_free(void *address) {
     if (!block) return; /* older than the hook */
     hook.frees++;
     hook.live_bytes -= block->size;
+    collection_note_free(CPU, block->size);
     if (hook.events) log_event(block, FREE);
     if (!step_log_ignores(block)) step_log_free(CPU, block->key, block->size, hook.live_bytes);
     table_remove(&hook.blocks, block);

@@ -2,11 +2,14 @@
 #ifndef MEMVIEWER_HOOK_H
 #define MEMVIEWER_HOOK_H
 
+#include <pthread.h>
+
 #include "table.h"
 
 /* Blocks below this size may go without a stack. */
 #define SMALL_BYTES (64 << 10)
 
+enum { CPU = 0, MOST_DEVICES = 129 }; /* A GPU is one more than its index. */
 enum { ALLOC = 1, FREE = 2 }; /* as in the file format */
 
 /* Laid out as a row of the journal, so that Python never touches single events. */
@@ -31,11 +34,26 @@ typedef struct {
     uint64_t lost_blocks, lost_events; /* for want of room */
 } Hook;
 
-/* Read and write it only under the lock. Under the lock, call nothing that may allocate a Python object:
+/* What a run of Python's cyclic collector has freed. Other threads go on freeing meanwhile, as in backward. */
+typedef struct {
+    bool runs;
+    pthread_t thread;
+    int devices; /* how many of `bytes` were ever used */
+    uint64_t bytes[MOST_DEVICES];
+} Collection;
+
+/* Read and write these only under the lock. Under the lock, call nothing that may allocate a Python object:
  * that can start a collection, which frees tensors and comes back here. */
 extern Hook hook;
+extern Collection collection;
 void hook_lock(void);
 void hook_unlock(void);
+
+static inline void collection_note_free(int device, uint64_t size) {
+    if (!collection.runs || !pthread_equal(collection.thread, pthread_self())) return;
+    collection.bytes[device] += size;
+    if (device >= collection.devices) collection.devices = device + 1;
+}
 
 /* Both need the GIL. `hook_install` gives NULL, or why it failed. */
 const char *hook_install(size_t most_blocks, uint32_t most_stacks);

@@ -189,31 +189,36 @@ static PyObject *drain(PyObject *module, PyObject *args) {
 /* The GIL guards these. */
 static struct {
     uint32_t clock;
+    int device;
     Count bytes;
 } freed[MOST_COLLECTIONS];
 static size_t freed_count;
-static Count live_before_collection;
 
 static PyObject *on_collection(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     if (count != 2 || !PyUnicode_Check(args[0]) || !PyDict_Check(args[1])) Py_RETURN_NONE;
-    Hook now = copy_of_hook();
-    if (PyUnicode_CompareWithASCIIString(args[0], "stop") == 0 && now.installed && !now.lost_blocks &&
-        live_before_collection >= now.live_bytes + NOTABLE_BYTES) {
-        PyObject *collected = PyDict_GetItemString(args[1], "collected");
-        if (collected && PyObject_IsTrue(collected) > 0) {
+    bool ends = PyUnicode_CompareWithASCIIString(args[0], "stop") == 0;
+    PyObject *objects = ends ? PyDict_GetItemString(args[1], "collected") : NULL;
+    bool found_garbage = objects && PyObject_IsTrue(objects) > 0;
+    hook_lock();
+    for (int device = 0; device < collection.devices; device++) {
+        if (found_garbage && collection.bytes[device] >= NOTABLE_BYTES) {
             if (freed_count < MOST_COLLECTIONS) freed[freed_count++].bytes = 0;
-            freed[freed_count - 1].clock = now.clock;
-            freed[freed_count - 1].bytes += live_before_collection - now.live_bytes;
+            freed[freed_count - 1].clock = hook.clock;
+            freed[freed_count - 1].device = device - 1;
+            freed[freed_count - 1].bytes += collection.bytes[device];
         }
+        collection.bytes[device] = 0;
     }
-    live_before_collection = now.live_bytes;
+    collection.runs = !ends;
+    collection.thread = pthread_self();
+    hook_unlock();
     Py_RETURN_NONE;
 }
 
 static PyObject *collections(PyObject *module, PyObject *unused) {
     PyObject *rows = PyList_New(0);
     for (size_t at = 0; rows && at < freed_count; at++) {
-        PyObject *row = Py_BuildValue("IK", freed[at].clock, freed[at].bytes);
+        PyObject *row = Py_BuildValue("IiK", freed[at].clock, freed[at].device, freed[at].bytes);
         if (!row || PyList_Append(rows, row) < 0) Py_CLEAR(rows);
         Py_XDECREF(row);
     }

@@ -224,7 +224,10 @@ static void hooked_usage(void *address, int64_t change, size_t allocated, size_t
         uses_gpu = true;
         note_levels(&gpu_levels[device.index + 1], allocated, reserved);
         if (change > 0) step_log_alloc(device.index + 1, (uintptr_t)address, change, allocated, 0);
-        if (change < 0) step_log_free(device.index + 1, (uintptr_t)address, -change, allocated);
+        if (change < 0) {
+            collection_note_free(device.index + 1, -change);
+            step_log_free(device.index + 1, (uintptr_t)address, -change, allocated);
+        }
         hook_unlock();
     }
     real_usage(address, change, allocated, reserved, device);

@@ -13,8 +13,6 @@ enum { STEP_ALLOC = 1, STEP_FREE, STEP_OLDER, STEP_NODE, STEP_ENTER, STEP_INPUT,
 enum { GRAD_ENABLED = 1, AUTOCAST_ENABLED = 2, IN_BACKWARD = 4, IN_OPTIMIZER = 8, IN_MODULE_CALL = 16 };
 enum { IS_MAPPING = 32 };
 
-enum { CPU = 0, MOST_DEVICES = 129 }; /* A GPU is one more than its index. */
-
 /* Laid out as a row of the journal. */
 typedef struct __attribute__((packed)) {
     uint64_t address;

@@ -25,7 +25,11 @@ class Collections(Probe):
     def on_tick(self, now: float) -> None:
         if freed := self._hook and self._hook.collections():
             step_at = self._allocations.step_at
-            self.host.write("collections", *({"step": step_at(at), "freed_bytes": n} for at, n in freed))
+            rows = (
+                {"step": step_at(clock), "freed_bytes": size, "device": "cpu" if gpu < 0 else f"cuda:{gpu}"}
+                for clock, gpu, size in freed
+            )
+            self.host.write("collections", *rows)
 
     def close(self) -> None:
         self.forget()

@@ -82,6 +82,7 @@ def without_values(script):
 @pytest.fixture(scope="module")
 def own(tmp_path_factory):
     scripts = {name: on_cuda(text(name)) for name in OWN_LEAKS + OWN_HEALTHY}
+    scripts["brief_cycle"] = BRIEF_CYCLE
     return diagnose_all(tmp_path_factory.mktemp("own"), scripts, gpu_environment())
 
 
@@ -128,3 +129,23 @@ def test_a_known_case_has_its_kind_holder_and_line(known, shared, name):
     assert leak.device == ("cpu" if name in ON_THE_HOST else "cuda:0")
     # Fused kernels make fewer nodes than the CPU's.
     assert (1 / 4 if name in ON_THE_HOST else 1 / 2) <= leak.bytes_per_step / expected["bytes_per_step"] <= 2
+
+
+# The lists start a collection, so the cycle is gone before the step ends.
+BRIEF_CYCLE = """
+    import torch
+
+    optimizer = torch.optim.SGD([torch.zeros(1, device="cuda", requires_grad=True)], 0.1)
+    for step in range(100):
+        node = [torch.empty(1 << 20, dtype=torch.uint8, device="cuda")]
+        node.append(node)
+        del node
+        assert [[] for _ in range(3000)]
+        optimizer.step()
+"""
+
+
+def test_garbage_that_no_sample_meets_is_known_from_what_the_collector_frees(own):
+    (leak,) = leaks_among(own["brief_cycle"])
+    assert (leak.kind, leak.device) == ("reference-cycle", "cuda:0")
+    assert leak.bytes_per_step == pytest.approx(1 << 20, rel=0.05)

@@ -36,6 +36,9 @@ def _rate(track: Track) -> float:
 def findings(history: History, named: dict[Track, float]) -> Iterator[Finding]:
     rows = history.run.table("collections", history.process.index)
     rows = rows[rows["step"] > 1]
+    totals = {name: rows["freed_bytes"][rows["device"] == name].sum() for name in np.unique(rows["device"])}
+    fullest = max(totals, key=totals.__getitem__, default=0)
+    rows, device = rows[rows["device"] == fullest], history.run.text(fullest) or "cpu"
     freed = 0.0
     if history.has_own_steps and len(np.unique(rows["step"])) >= least.FEWEST_SAMPLES:
         span = int(np.ptp(rows["step"]))
@@ -43,7 +46,7 @@ def findings(history: History, named: dict[Track, float]) -> Iterator[Finding]:
         freed = float(rows["freed_bytes"][1:].sum()) / span * goes_on
     for track, rate in named.items():
         # Samples see only what the collector has left. With one cycle, what it freed was that one's too.
-        yield _named(track, max(rate, freed) if len(named) == 1 else rate)
+        yield _named(track, max(rate, freed) if len(named) == 1 and track.device == device else rate)
     if not named and freed >= least.COLLECTED_RATE:
         size = int(rows["freed_bytes"].max())
         steps, firsts = np.unique(rows["step"], return_index=True)
@@ -57,7 +60,7 @@ def findings(history: History, named: dict[Track, float]) -> Iterator[Finding]:
             bytes=size,
             shares=(history.share(steps.astype(float), piles),),
             estimated=True,
-            **evidence.rates(history, freed, float(rows["step"][0]), "cpu", endless=False),
+            **evidence.rates(history, freed, float(rows["step"][0]), device, endless=False),
             **evidence.moment(history),
         )
 
