@@ -10,7 +10,7 @@ import numpy as np
 
 from memviewer.analysis.common.finding import Share
 from memviewer.analysis.growth.detect import Floats
-from memviewer.analysis.growth.thresholds import FEWEST_SAMPLES, STEPS_PER_SECOND
+from memviewer.analysis.growth.thresholds import FEWEST_SAMPLES, LOADING_SECONDS, STEPS_PER_SECOND
 from memviewer.store.core.holder_paths import PathPart, parse_part, shortened, variable_name
 from memviewer.store.core.run import Axis, Process, Run
 from memviewer.store.core.tables import Rows
@@ -137,6 +137,9 @@ class History:
         self.unit = "step" if self.by_step else "second"
         self.scale = 1 if self.by_step else STEPS_PER_SECOND
         """Multiplies a threshold that is given per step."""
+        # No sample is taken while a library is imported, which on a slow disk looks like a steady leak.
+        first = float(samples["time"][0]) - process.began if len(samples) and not pause else 0.0
+        self._imported = first if first < LOADING_SECONDS else 0.0
         x, firsts = self.places(samples["step"], samples["time"])
         chosen = np.unique(np.linspace(0, len(x) - 1, min(len(x), _MOST_SAMPLES)).round().astype(int))
         self.x, self.samples = x[chosen], samples[firsts[chosen]]
@@ -162,6 +165,7 @@ class History:
             x = np.interp(time, self._step_times[1], self._step_times[0], left=np.nan, right=np.nan)
         else:
             x = np.where(step == self.pause, time - self.process.began, np.nan)
+            x[x < self._imported] = np.nan
         x, firsts = np.unique(x, return_index=True)
         return x[np.isfinite(x)], firsts[np.isfinite(x)]
 

@@ -11,7 +11,7 @@ from memviewer.analysis.growth.pools import PoolKind
 from memviewer.reports import gates, wording
 from memviewer.reports.content import Report
 from memviewer.store import open_run
-from tests.support.cli import record
+from tests.support.cli import record, write_script
 from tests.support.forked import record_all
 from tests.support.generated import program
 
@@ -264,3 +264,21 @@ def test_a_helper_process_with_no_steps_is_judged_by_those_of_the_loop(tmp_path)
     """
     (leak,) = record(tmp_path, script).leaks
     assert (leak["process"], leak["bytes_per_step"]) == ("child", pytest.approx(200_000, rel=0.25))
+
+
+SLOW_LIBRARY = """
+    import time
+
+    tables = []
+    for _ in range(110):
+        tables.append(bytearray(200_000))
+        time.sleep(0.1)
+"""
+
+
+def test_a_slow_import_before_an_early_death_is_no_leak(tmp_path):
+    write_script(tmp_path, SLOW_LIBRARY, "site-packages/library.py")
+    recording = record(
+        tmp_path, "import sys; sys.path.append('site-packages'); import library; 1 / 0", code=1
+    )
+    assert recording.report["verdict"] == "unknown"
