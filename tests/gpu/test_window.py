@@ -11,6 +11,7 @@ from PySide6.QtCore import QPoint
 from PySide6.QtGui import QImage
 
 from memviewer.common.units import format_bytes
+from tests.gpu.test_postmortems import VALIDATION
 from tests.gui.conftest import qapp, start  # noqa: F401
 from tests.gui.programs import FRAGMENTS
 from tests.gui.test_layout import assert_fits
@@ -78,3 +79,9 @@ def test_the_open_command_draws_it(leak, tmp_path):
         picture.pixel(x, y) for x in range(0, picture.width(), 8) for y in range(0, picture.height(), 8)
     }
     assert len(colours) > 50
+
+
+def test_a_smaller_batch_is_not_advised_when_kept_graphs_fill_the_device(start, tmp_path):
+    user = start(record_on_gpu(tmp_path, VALIDATION, code=1).path)
+    assert user.view.panel == "peak" and "graphs of earlier passes" in user.verdict
+    assert user.space.charts.fit.result.text().startswith("None is advised")

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from memviewer.analysis.allocator import ooms
+from memviewer.analysis.allocator.causes import TOO_LARGE_A_STEP
 from memviewer.analysis.fit import Changes, NotPredictable, Predictor, title_of
 from memviewer.analysis.peak import Category
 from memviewer.analysis.peak.blocks import CATEGORIES
@@ -143,6 +145,8 @@ def predict(subject: Subject, step: TracedStep, changes: Changes, memory: int | 
     ]
     tag = cards[0].tag if room else ""
     curves = [Curve("Room", "warning", Points.of([0], [max(room.bytes, 0)]), "limit")] if room else []
+    if changes == Changes() and _failed_otherwise(subject):
+        return Outcome("", "None is advised for this failure: see its finding.", [], curves, *choices)
     if changes == Changes():
         best = (f"{one.title}: {answer.figure(one.prediction)}" for one in answer.advice[:_MOST_ADVICE])
         text = "; ".join(best) + " (estimates)" if answer.advice else "No change that was tried saves much."
@@ -155,6 +159,13 @@ def predict(subject: Subject, step: TracedStep, changes: Changes, memory: int | 
         text += ". It is drawn only over steps that were traced whole."
     title = title_of(changes, answer.recorded_batch)
     return Outcome(tag, text, tip, [Curve(f"With {title}", "text", points, "estimate"), *curves], *choices)
+
+
+def _failed_otherwise(subject: Subject) -> bool:
+    """Whether the device ran out of memory for another reason than the step's size."""
+    failures = subject.kept("failures", lambda: ooms(subject.run, []))
+    fatal = [one for one in failures if (one.process, one.device) == subject.key[1:] and not one.survived]
+    return bool(fatal) and fatal[-1].cause not in TOO_LARGE_A_STEP
 
 
 def _changed_step(predictor: Predictor, step: TracedStep, changes: Changes, peak: int) -> Points:
