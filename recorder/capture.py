@@ -82,7 +82,9 @@ class Capture:
 
     def _identify(self) -> None:
         # A worker gets its name, and a rank its number, some time after it starts.
-        row = {**self._process, "name": identity.name(), "rank": identity.rank()}
+        # Newer versions of torch forget that a process is a worker just before it ends.
+        name = identity.WORKER if self._process.get("name") == identity.WORKER else identity.name()
+        row = {**self._process, "name": name, "rank": identity.rank()}
         if row != self._process:
             self._process = row
             self.write("processes", row)

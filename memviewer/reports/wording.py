@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from memviewer.analysis.allocator import DeviceTotals
 from memviewer.analysis.common.finding import Finding, Kind, Severity, Site
 from memviewer.analysis.common.process_groups import leads, process_label
+from memviewer.analysis.compare import in_own_steps
 from memviewer.analysis.growth.pools import HELD
 from memviewer.analysis.growth.thresholds import POOL_RATE
 from memviewer.analysis.overview import memory_ending
@@ -162,9 +163,8 @@ def finding_rows(entry: Entry) -> list[tuple[str, str]]:
     folder = (run.info() | (run.info(entry.process.index) if entry.process else {})).get("cwd", "")
     rows = [("what", finding.summary)]
     if finding.holder:
-        rows.append(
-            ("held by", finding.holder + (f"   ({finding.holder_note})" if finding.holder_note else ""))
-        )
+        note = f"   ({in_own_steps(run, finding, finding.holder_note)})" if finding.holder_note else ""
+        rows.append(("held by", finding.holder + note))
     rows += [("also by", holder) for holder in finding.other_holders]
     sites = [site for site in finding.sites if site.user] or finding.sites
     for role in dict.fromkeys(site.role for site in sites):
@@ -192,7 +192,8 @@ def entry_card(report: Report, entry: Entry) -> Card:
         text = f"{', '.join(map(str, sizes)) or headline(finding)}; pyproject.toml ignores {entry.ignored_by}"
         return Card("IGNORED", text, tuple(row for row in rows if row[0] != "fix"))
     table = tuple((label, format_bytes(size)) for label, size in finding.figures)
-    return Card(finding.severity.upper(), headline(finding), tuple(rows), table)
+    title = in_own_steps(entry.part.run, finding, headline(finding))
+    return Card(finding.severity.upper(), title, tuple(rows), table)
 
 
 def _place(report: Report, entry: Entry) -> str:

@@ -152,7 +152,7 @@ class CpuAllocator(Probe):
 
 
 def _trains_on_cpu() -> bool:
-    return identity.name() != "DataLoader worker" and not sys.modules["torch"].cuda.is_initialized()
+    return identity.name() != identity.WORKER and not sys.modules["torch"].cuda.is_initialized()
 
 
 def _segments(blocks: Iterable[LayoutEntry]) -> dict[int, LayoutEntry]:

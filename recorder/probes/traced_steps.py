@@ -112,7 +112,7 @@ class TracedSteps(Probe):
         """The events of the open trace so far, and whether it is still running."""
         if (state := self._hook and self._hook.current_trace()) is None:
             return None
-        if identity.name() == "DataLoader worker":
+        if identity.name() == identity.WORKER:
             self._switch_off()
             return None
         if state[0] != self._trace:
@@ -136,7 +136,7 @@ class TracedSteps(Probe):
         if self._hook.current_trace() and (state := self._current()):
             self._timed(self._end_step, *state)
         if self._owes_steps and self._hook:
-            if identity.name() == "DataLoader worker":
+            if identity.name() == identity.WORKER:
                 self._switch_off()
             else:
                 self._hook.begin_trace(_MOST_EVENTS)

@@ -12,8 +12,9 @@ from ..runtime.unpatched import os
 from .cgroups import cpu_quota
 from .endings import ending, uncaught_error
 
-__all__ = ["ending", "facts", "name", "rank", "uncaught_error", "worker"]
+__all__ = ["WORKER", "ending", "facts", "name", "rank", "uncaught_error", "worker"]
 
+WORKER = "DataLoader worker"
 # The only environment variables that a recording holds.
 _VARIABLES = (
     *("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF"),
@@ -42,7 +43,7 @@ def _find(module: str, name: str) -> Any:
 
 def name() -> str:
     if _find("torch.utils.data._utils.worker", "_worker_info") is not None:
-        return "DataLoader worker"
+        return WORKER
     process = _find("multiprocessing.process", "_current_process")
     return "" if process is None or process.name == "MainProcess" else str(process.name)
 

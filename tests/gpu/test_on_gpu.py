@@ -227,6 +227,7 @@ def test_a_worker_forked_after_cuda_started_is_recorded_and_leaves_the_device_al
     assert (leak["process"], leak["device"]) == ("child", "cpu") and "seen" in leak["holder"]
     assert leak["sites"][0]["line"] == recording.line("self.seen.append")
     with open_run(str(recording.path)) as run:
+        assert [one.name for one in run.processes()] == ["", "DataLoader worker"]
         assert set(run.table("device_steps")["process"]) == {0}
         assert run.table("pinned_steps")["reserved_bytes"].max() >= MIB
     assert not [gap for gap in recording.report["gaps"] if gap["probe"].startswith("cuda")]
