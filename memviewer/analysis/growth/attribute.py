@@ -94,10 +94,10 @@ class Attribution:
 
     def _unclaimed_by_rates(self, pool: MemoryPool) -> float:
         """Where the samples ended before the pool was measured. What other pools lack may be in this one."""
-        growing = [growth for growth in self.growths if growth.trend.grows]
+        growing = {g: g.part_until_full(pool.trend) for g in self.growths if g.trend.grows}
 
         def rest(of: MemoryPool) -> float:
-            return of.trend.rate - sum(growth.rate_of(*self._columns(of, growth.track)) for growth in growing)
+            return of.trend.rate - sum(g.rate_of(*self._columns(of, g.track)) * growing[g] for g in growing)
 
         surplus = sum(max(-rest(other), 0) for other in self._held if other is not pool)
         return rest(pool) - min(surplus, max(rest(pool), 0))
@@ -150,7 +150,9 @@ class Attribution:
         # Nodes and the headers of objects are counted at typical sizes. The data of arrays is exact.
         headers = least.SMALL_TENSOR_BYTES * growth.rate_of("tensors")
         rough = growth.rate_of("node_bytes", "number_bytes") + headers
-        error = least.ESTIMATE_ERROR if growth.outcome is Outcome.LEAK else least.CLEARING_ERROR
+        error = least.ESTIMATE_ERROR
+        if growth.outcome is not Outcome.LEAK:
+            error = min(least.CLEARING_ERROR, growth.scatter)
         return max(rough * ("node_bytes" in columns), error * growth.rate_of(*columns) * growth.estimated, 0)
 
     def _holder_of(self, pool: MemoryPool, rest: float) -> Growth | None:

@@ -128,6 +128,27 @@ class Growth:
         guessed = track.last["bound_guessed"]
         return bool(guessed == 0 or (guessed < 0 and track.type in _DECLARING_TYPES))
 
+    def part_until_full(self, stretch: Trend) -> float:
+        """For how much of another series' stretch it can go on growing."""
+        if (
+            not self.filling
+            or self.bound in (None, UNREAD_BOUND)
+            or (pace := self.item_rate(self.filling)) <= 0
+        ):
+            return 1.0
+        full = self.filling.x[-1] + (self.bound - self.filling["items"][-1]) / pace
+        return float(np.clip((full - stretch.start) / (stretch.end - stretch.start), 0, 1))
+
+    @property
+    def scatter(self) -> float:
+        """How far its estimates of one item's size lie apart. If items are all alike, a few measure all."""
+        rows = self.track.rows
+        rows = rows[(rows["estimated"] == 1) & (rows["items"] > 0)]
+        if not self.gains_items or len(rows) < least.FEWEST_SAMPLES:
+            return np.inf
+        each = rows["retained_bytes"] / rows["items"]
+        return float(2 * np.ptp(each) / each.mean())
+
     @cached_property
     def outcome(self) -> Outcome:
         if not self.trend.grows:

@@ -193,6 +193,14 @@ def test_an_array_that_is_replaced_at_random_sizes_does_not_clear_lost_tensors(t
         assert [one.bytes_per_step for one in leaks_of(run)] == [pytest.approx(leak.rate, rel=0.25)]
 
 
+@pytest.mark.parametrize(("seed", "beside"), [(3268, "deque(maxlen="), (3292, "lru_cache(")])
+def test_a_filling_buffer_clears_no_more_than_it_can_take(tmp_path, seed, beside):
+    script, leak = program(seed, True)
+    assert beside in script and leak.holder is None
+    with open_run(str(record_all(tmp_path, {"lost": script})["lost"])) as run:
+        assert [one.bytes_per_step for one in leaks_of(run)] == [pytest.approx(leak.rate, rel=0.25)]
+
+
 def test_growth_with_no_holder_has_its_own_line(runs):
     (leak,) = leaks_of(runs["unnamed_beside_a_buffer"])
     assert "x = torch.randn" in leak.sites[0].source
