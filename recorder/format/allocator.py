@@ -60,7 +60,7 @@ TABLES = (
     table(
         "device_steps",
         "The CUDA allocator's counters at the end of each step, at each failed allocation, "
-        "and on a timer while no step arrives. After the first 256 steps, requested, active and stranded "
+        "and on a timer while no step arrives. After the early steps, requested, active and stranded "
         "bytes may be unknown for up to two seconds.",
         PROCESS,
         DEVICE,

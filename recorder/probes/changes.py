@@ -8,8 +8,8 @@ from ..runtime.unpatched import interpreter
 from ..system import memory
 from .base import Host, Probe, Sample
 
-CHANGE_PER_STEP, _CHANGE_IN_ALL = 150, 32 << 10
-"""Bytes that are no change: half of the slowest leak that is reported, and what malloc's caches hold."""
+CHANGE_PER_STEP, _CHANGE_IN_ALL = 150, 96 << 10
+"""Bytes that are no change: half of the slowest leak that is reported, and what a deep sample leaves behind."""
 _PAGES = 2 << 20
 """The same for resident memory, which moves by whole arenas."""
 _OBJECT_BYTES = 64

@@ -14,6 +14,8 @@ from .base import Host, Probe
 _NOTHING = (UNKNOWN, UNKNOWN)
 _EARLY_ROWS = 256
 """These have every counter, so that a short run can be judged."""
+_FEWEST_EARLY_ROWS, _EARLY_SECONDS = 60, 10.0
+"""Slow steps need fewer, since the readings by the clock are soon as many."""
 _INTERVAL = 0.25
 """Seconds between readings after that."""
 _HEAP_ALLOWANCE = 0.1
@@ -34,6 +36,7 @@ class HostMemory(Probe):
         self._write = host.packer("steps", TABLES["steps"].names[1:])
         self._allocations: Allocations | None = None
         self._early = _EARLY_ROWS
+        self._early_until = time.time() + _EARLY_SECONDS
         self._allowance = _HEAP_ALLOWANCE
         self._last_reading = self._last_heap = self._heap_pause = self._heap_step = 0.0
         self._modes_step = 0.0
@@ -44,6 +47,7 @@ class HostMemory(Probe):
 
     def on_restart(self) -> None:
         self._early, self._allowance = _EARLY_ROWS, _HEAP_ALLOWANCE
+        self._early_until = time.time() + _EARLY_SECONDS
         self._heap_step = self._modes_step = 0.0
 
     def on_step(self, now: float) -> None:
@@ -54,6 +58,8 @@ class HostMemory(Probe):
         due = self._early or step >= self._heap_step
         if due or duration != duration or not 0 <= now - self._last_reading < _INTERVAL:
             self._last_reading, self._early = now, max(self._early - 1, 0)
+            if step >= _FEWEST_EARLY_ROWS and now > self._early_until:
+                self._early = 0
             self._allocations = self._allocations or host.find(Allocations)
             kernel = memory.resident_and_data() or _NOTHING
             if step >= self._modes_step and duration == duration:
