@@ -9,7 +9,7 @@ from ..system import memory
 from .base import Host, Probe, Sample
 
 CHANGE_PER_STEP, _CHANGE_IN_ALL = 150, 96 << 10
-"""Bytes that are no change: half of the slowest leak that is reported, and what a deep sample leaves behind."""
+"""Bytes that are no change: half of the slowest leak reported, and what a deep sample leaves behind."""
 _PAGES = 2 << 20
 """The same for resident memory, which moves by whole arenas."""
 _OBJECT_BYTES = 64

@@ -33,6 +33,8 @@ _WARM_UP_STEPS = 4
 _LARGEST_CENSUS = 4_000_000
 """Python objects. A census goes through all of them in one call, which no deadline can stop."""
 _MOST_REMEMBERED = 20_000
+_SETTLED = 3
+"""Samples in a row with no change. A holder of random size may be the same at fewer by chance."""
 
 
 class Objects(Probe):
@@ -59,7 +61,7 @@ class Objects(Probe):
         """Bytes that the search did not account for, when it last looked further."""
         self._tolerance = _NOTABLE_MISS
         self._highest = 0
-        self._sampled_step, self._changing = 0, True
+        self._sampled_step = self._unchanged = 0
         self._blind = False
         self._locators: list[Probe] = []
         if not has_gil():
@@ -100,7 +102,7 @@ class Objects(Probe):
 
     def sees_change(self) -> bool:
         """One holder may grow while another shrinks, which leaves the counters flat."""
-        return self._changing
+        return self._unchanged < _SETTLED
 
     def on_sample(self, sample: Sample) -> None:
         if not has_gil():
@@ -281,7 +283,8 @@ class Objects(Probe):
         if sample.trigger == "step":
             self._highest = max(self._highest, self._allocated(set()).get("cpu", 0))
             steps, self._sampled_step = sample.step - self._sampled_step, sample.step
-            self._changing = self._graphs.unsure or trends.largest_change > CHANGE_PER_STEP * steps
+            changed = self._graphs.unsure or trends.largest_change > CHANGE_PER_STEP * steps
+            self._unchanged = 0 if changed else self._unchanged + 1
             if self._graphs.unsure or trends.newly_rising():
                 sample.follow_up = 1 if self._graphs.unsure else 1 + sample.step // 25
         for grown in trends.growing_devices(shown):
