@@ -9,7 +9,7 @@ from tests.support.gpu.emulator import emulated_environment, needs_emulator
 from tests.support.gpu.neighbours import neighbour
 from tests.support.targets import attached, running
 
-pytestmark = needs_emulator
+pytestmark = [needs_emulator, pytest.mark.full]
 
 ON_THE_SECOND_DEVICE = """
     driver = ctypes.CDLL("libcuda.so.1")

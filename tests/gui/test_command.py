@@ -10,6 +10,8 @@ from PySide6.QtGui import QImage
 
 from tests.support.cli import ROOT, environment, execute, memviewer, python, refusal, wait_until
 
+pytestmark = pytest.mark.full
+
 NO_DISPLAY = {"QT_QPA_PLATFORM": None}
 
 

@@ -1,7 +1,11 @@
 import shutil
 
+import pytest
+
 from memviewer.common.units import format_bytes
 from tests.gui.programs import LEAKS, WORDS
+
+pytestmark = pytest.mark.full
 
 
 def test_compare_says_that_the_leak_is_gone_and_shows_it_on_a_click(start, recordings):

@@ -13,6 +13,8 @@ from tests.support.journals import Loop
 from tests.support.sshd import Server
 from tests.support.synthetic import Synthetic
 
+pytestmark = pytest.mark.full
+
 
 def test_a_live_run_is_followed_paused_resumed_and_outlived(start, tmp_path):
     with Loop(tmp_path / "run.h5", pause=0.005) as loop:

@@ -9,6 +9,8 @@ from PySide6.QtWidgets import QApplication, QSplitter
 from memviewer.gui.widgets.controls import Choice
 from tests.support.cli import record
 
+pytestmark = pytest.mark.full
+
 KEYS = [*"11223344TWWSADF,.[]MPX", "Esc", "Alt+Left", "Alt+Right", "Down", "Right"]
 
 DIES_IN_ITS_FIRST_STEP = """

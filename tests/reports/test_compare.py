@@ -9,6 +9,8 @@ from memviewer.store import open_run
 from tests.reports.conftest import BYTES_PER_STEP
 from tests.support.cli import memviewer
 
+pytestmark = pytest.mark.full
+
 
 def leak_statuses(document):
     return [f["status"] for f in document["findings"] if (f["after"] or f["before"])["severity"] == "leak"]

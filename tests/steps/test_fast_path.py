@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from memviewer.store import open_run
-from tests.support.cli import python, write_script
+from tests.support.cli import python, record, write_script
 
 STEPS = 3000
 
@@ -134,3 +134,22 @@ def test_phases_and_pauses_are_at_their_steps(loops):
     assert phases["step"].tolist() == [701, 701, 1402, 1402, 2103, 2103, 2804, 2804]
     assert rows["duration"][rows["step"] == 1403] >= 0.8
     assert (rows["duration"][1:] <= np.diff(rows["time"]) + 1e-5).all()
+
+
+KILLED = """
+    import os, sys, torch
+
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1)
+    taken, steps = sys._memviewer_session.loop.fast_path.steps, 0
+    while taken()[0] < 1000:
+        optimizer.step()
+        steps += 1
+    print(steps, flush=True)
+    os.kill(os.getpid(), 9)
+"""
+
+
+def test_a_kill_right_after_a_fast_step_does_not_lose_it(tmp_path):
+    recording = record(tmp_path, KILLED, code=None)
+    with open_run(str(recording.path)) as run:
+        assert run.processes()[0].steps == int(recording.done.stdout)

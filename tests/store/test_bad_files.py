@@ -17,6 +17,8 @@ from recorder.storage.rows import dtype
 from tests.support.cli import refusal
 from tests.support.synthetic import write_recording
 
+pytestmark = pytest.mark.full
+
 
 def contents(path):
     with open_run(path) as run:

@@ -17,6 +17,8 @@ from memviewer.store.snapshots.reader.flatten import ACTIONS
 from tests.support.gpu import MIB
 from tests.support.gpu.snapshots import as_run, churn, device, dump, imported
 
+pytestmark = pytest.mark.full
+
 ODD_VALUES = [
     None,
     -1,
