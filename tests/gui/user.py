@@ -134,8 +134,10 @@ class User:
 
     def answer_dialog(self, path):
         self.wait(lambda: isinstance(QApplication.activeWindow(), QFileDialog))
-        self.type(str(path))
+        # Not typed: the completer's list opens whenever its folder has been read, and takes keys and focus.
+        QApplication.focusWidget().setText(str(path))
         self.press("Return")
+        self.wait(lambda: not any(dialog.isVisible() for dialog in self.window.findChildren(QFileDialog)))
         self.window.activateWindow()
         self.wait(self.window.isActiveWindow)
         self.rest()
