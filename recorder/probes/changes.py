@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from ..runtime.unpatched import interpreter
 from ..system import memory
+from .allocations import Allocations
 from .base import Host, Probe, Sample
 
-CHANGE_PER_STEP, _CHANGE_IN_ALL = 150, 96 << 10
+CHANGE_PER_STEP, _LEFT_BY_SAMPLES = 150, 96 << 10
 """Bytes that are no change: half of the slowest leak reported, and what a deep sample leaves behind."""
 _PAGES = 2 << 20
 """The same for resident memory, which moves by whole arenas."""
@@ -19,7 +20,10 @@ _OBJECT_BYTES = 64
 class _Reading(NamedTuple):
     step: int
     resident: int
-    counters: dict[str, int]
+    heap: int
+    objects: int
+    tensors: dict[str, int]
+    """By device."""
 
 
 class Changes(Probe):
@@ -38,17 +42,18 @@ class Changes(Probe):
         self._latest = now = self._read()
         if (then := self._sampled) is None or abs(now.resident - then.resident) > _PAGES:
             return True
-        moved = sum(abs(size - then.counters.get(name, 0)) for name, size in now.counters.items())
-        return moved > _CHANGE_IN_ALL + CHANGE_PER_STEP * (now.step - then.step)
+        slow = CHANGE_PER_STEP * (now.step - then.step)
+        tensors = sum(abs(size - then.tensors.get(device, 0)) for device, size in now.tensors.items())
+        others = abs(now.heap - then.heap) + abs(now.objects - then.objects) * _OBJECT_BYTES
+        return tensors > slow or others > slow + _LEFT_BY_SAMPLES
 
     def _read(self) -> _Reading:
-        counters = {
-            "objects": interpreter.getallocatedblocks() * _OBJECT_BYTES,
-            "heap": memory.heap_in_use() or 0,
-        }
+        allocations = self.host.find(Allocations)
+        tensors = {"cpu": (allocations and allocations.live_bytes()) or 0}
         for probe in self.host.probes:
-            counters |= probe.allocated()
-        return _Reading(self.host.step, (memory.resident_and_data() or (0, 0))[0], counters)
+            tensors |= probe.allocated()
+        resident, heap = (memory.resident_and_data() or (0, 0))[0], memory.heap_in_use() or 0
+        return _Reading(self.host.step, resident, heap, interpreter.getallocatedblocks(), tensors)
 
     def on_sample(self, sample: Sample) -> None:
         if sample.trigger == "step":

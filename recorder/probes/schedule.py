@@ -11,7 +11,7 @@ _LONGEST_PAUSE = 300.0
 _SHORTEST_SEARCH, _LONGEST_SEARCH = 0.25, 1.0
 # The allowance is handed out over this many doublings of the step count, so that some is left for later.
 _DOUBLINGS = 9
-_FIRST_SKIP, _LONGEST_SKIP = 24, 4
+_FIRST_SKIP, _LONGEST_SKIP = 60, 4
 """From this step on, samples in which nothing has changed are skipped until the step count is 4 times."""
 _YOUTH = 5.0
 """Seconds that the later forks wait for their first sample."""

@@ -132,8 +132,8 @@ LEAKS = {
     "reference-cycle": (_loop("Batch()"), 1 << 18),
     "python-heap": (_loop(in_worker="self.seen.append(bytearray(100_000))"), 100_000),
     "copy-on-write": (
-        _loop(in_worker="sum(map(len, self.rows[n * 80 : n * 80 + 80]))", rows=14_400),
-        80 * 4096,
+        _loop(in_worker="sum(map(len, self.rows[n * 120 : n * 120 + 120]))", rows=21_600),
+        120 * 4096,
     ),
     "native": (_loop("ctypes.CDLL(None).calloc(1, 100_000)"), 100_000),
 }

@@ -53,7 +53,9 @@ class MemoryPool:
         return detect(self.x, self.y)
 
     def gain(self, rate: float) -> float:
-        return rate * float(self.x[-1] - self.trend.since)
+        """A worker's samples begin only once it has grown, so what grows from the first grew before it."""
+        earlier = self.history.has_own_steps and self.trend.since <= self.x[0]
+        return rate * float(self.x[-1] - (1 if earlier else self.trend.since))
 
     def is_notable(self, rate: float) -> bool:
         """Whether this much of its growth is reported when no holder has it."""
