@@ -28,7 +28,7 @@ def test_markdown_has_the_finding_and_keeps_all_recorded_text_in_code(cli, leaky
     text = cli("report", leaky.path, "--markdown").out
     assert "**LEAK** `" in text and "history[" in text and "\x1b" not in text
     prose = re.sub(r"(`+).*?\1", "", text, flags=re.S)
-    assert set(prose.split()) <= {"**LEAK**", "**PEAK**", "**NOTE**"}
+    assert set(prose.split()) <= {"**LEAK**", "**WARNING**", "**PEAK**", "**NOTE**"}
 
 
 def test_backticks_in_a_text_cannot_end_its_code():

@@ -10,7 +10,7 @@ import numpy as np
 
 from memviewer.analysis.common.finding import Share
 from memviewer.analysis.growth.detect import Floats
-from memviewer.analysis.growth.thresholds import FEWEST_SAMPLES, LOADING_SECONDS, STEPS_PER_SECOND
+from memviewer.analysis.growth.thresholds import FEWEST_SAMPLES, LOADING_SECONDS, MAIN_SHARE, STEPS_PER_SECOND
 from memviewer.store.core.holder_paths import PathPart, parse_part, shortened, variable_name
 from memviewer.store.core.run import Axis, Process, Run
 from memviewer.store.core.tables import Rows
@@ -119,11 +119,12 @@ class Track:
 
 
 def _not_cut_short(rows: Rows, met_deadline: Any) -> Any:
-    """A search that met its deadline makes a container look emptier, though it has gained items."""
+    """A search that met its deadline makes a container look emptier, or its many new items tiny."""
     sizes, items = (
         np.append(0, np.maximum.accumulate(rows[name])[:-1]) for name in ("retained_bytes", "items")
     )
-    return ~(met_deadline & (rows["items"] > items) & (rows["retained_bytes"] < sizes))
+    least = sizes * np.maximum(MAIN_SHARE * rows["items"] / np.maximum(items, 1), 1)
+    return ~(met_deadline & (rows["items"] > items) & (rows["retained_bytes"] < least))
 
 
 class History:

@@ -212,7 +212,8 @@ def _trend(track: Track) -> Trend:
         return trend
     counted = detect(track.x, items, 0.5, origin)
     if counted.grows and not trend.grows:
-        early, late = np.array_split((sizes / np.maximum(items, 1))[track.x >= counted.start], 2)
+        first = min(int(np.searchsorted(track.x, counted.start)), len(track.x) - 2)
+        early, late = np.array_split((sizes / np.maximum(items, 1))[first:], 2)
         return counted if late.mean() >= (1 - least.MAIN_SHARE) * early.mean() else trend
     # A full buffer: other items are looked at each time. If it does grow, its pool will show that.
     wanders = trend.grows and trend.rate * (trend.end - trend.start) < least.MAIN_SHARE * sizes[-1]
