@@ -132,7 +132,9 @@ class FlameChart(QAbstractScrollArea):
                 if box.width() > 30:
                     text = f"{literal(node.label)}  {format_bytes(node.bytes)}"
                     text = shortened(text, box.width() - 8, painter.fontMetrics().horizontalAdvance)
-                    painter.drawText(box.adjusted(5, 0, 0, 0), Qt.AlignmentFlag.AlignVCenter, text)
+                    # A line number that is cut off would read as another line.
+                    if painter.fontMetrics().horizontalAdvance(text) <= box.width() - 5:
+                        painter.drawText(box.adjusted(5, 0, 0, 0), Qt.AlignmentFlag.AlignVCenter, text)
 
     def viewportEvent(self, event: QEvent) -> bool:
         if not isinstance(event, QHelpEvent):
