@@ -123,8 +123,9 @@ class Probe:
         return type(self).on_step is Probe.on_step
 
     def plan(self, plan: Plan) -> None:
-        """Unless it is idle: say at which step `on_step` is next needed, and add rows for those before."""
-        plan.end_before(0)
+        """Say at which step `on_step` is next needed, and add rows for those before."""
+        if not self.is_idle():
+            plan.end_before(0)
 
     def after_fast_path(self) -> None:
         """`host.step` may have risen with no call of `on_step`."""
