@@ -9,10 +9,11 @@ from typing import Any, ClassVar
 from .. import native
 from ..format import UNKNOWN
 from ..format.objects import CATEGORIES
+from ..runtime.unpatched import time
 from .base import Host, Origin, Probe, Sample
 
-_FAST_STEP = 0.02
-"""Seconds. Below this, small blocks get a stack only now and then."""
+_BUSY = 10_000
+"""Allocations a second of CPU time. Above this, small blocks get a stack only now and then."""
 _ONE_IN = 8
 _FULL_STEPS = 100
 """Steps in which every block gets its stack: the first ones, and those after growth is seen."""
@@ -43,6 +44,7 @@ class Allocations(Probe):
         self._step = host.step
         self._full_until = host.step + _FULL_STEPS
         self._losses: set[str] = set()
+        self._at_tick = self._progress()
         self.hook.advance(clock + host.step)
         self.hook.sample_stacks(1)
         host.loop.fast_path.use(self.hook)
@@ -78,9 +80,14 @@ class Allocations(Probe):
         block = self.hook.find(address) if self.hook and device == "cpu" else None
         return Origin(self.stacks.get(block[1]), self.step_at(block[2])) if block else None
 
+    def _progress(self) -> tuple[int, float]:
+        return self.hook.counts()["allocations"], time.process_time()
+
     def on_tick(self, now: float) -> None:
         if self.hook:
-            sampling = self.host.step >= self._full_until and self.host.step_seconds < _FAST_STEP
+            (made, seconds), self._at_tick = self._at_tick, self._progress()
+            busy = self._at_tick[0] - made > _BUSY * (self._at_tick[1] - seconds)
+            sampling = busy and self.host.step >= self._full_until
             self.hook.sample_stacks(_ONE_IN if sampling else 1)
             self._sampled |= sampling
 

@@ -60,7 +60,10 @@ class Schedule:
         return min(max(self._left(step, now) / 2, _SHORTEST_SEARCH), _LONGEST_SEARCH)
 
     def due_at_step(self, step: int, now: float) -> bool:
-        self.next_step = min(self._due_step, step + 1 + step // 32) if step < self._due_step else step + 1
+        """One that cannot be afforded is not asked for at every step, which would shut out the fast path."""
+        self.next_step = step + 1 + step // 32
+        if step < self._due_step:
+            self.next_step = min(self.next_step, self._due_step)
         return step >= self._due_step and self._affords(step, now)
 
     def may_skip(self, step: int) -> bool:
@@ -97,7 +100,9 @@ class Schedule:
         # A sample with a census costs many times more than the next will.
         self._cost, self._latest, self._last_time = min(seconds, self._latest), seconds, now
         if trigger == "step":
-            self._last_step, self._skipping, self._overdue = step, False, False
+            # One that ends the longest skip is no sign of a change.
+            self._skipping &= step >= _LONGEST_SKIP * self._last_step
+            self._last_step, self._overdue = step, False
             self._due_step = step + math.ceil(step * self._widening)
             if follow_up is not None and self._left(step, now) >= self._spent / 2:
                 self._due_step = min(self._due_step, step + follow_up)

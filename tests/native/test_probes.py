@@ -109,17 +109,16 @@ def test_a_long_trace_replays_to_each_state_that_it_restates(tmp_path):
 
 
 @needs_hook
-def test_fast_steps_sample_small_stacks_and_say_so(tmp_path):
+def test_many_allocations_sample_small_stacks_and_say_so(tmp_path):
     text = """
         import time, torch
 
-        optimizer, end = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1), time.time() + 1
+        optimizer, end = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1), time.time() + 3
         steps = 0
         while (steps := steps + 1) < 500 or time.time() < end:
             optimizer.step()
-        for _ in range(500):
-            optimizer.step()
-            time.sleep(0.001)
+            for _ in range(100):
+                torch.empty(8)
         kept = [torch.ones(100) for _ in range(200)]
     """
     with open_run(record(tmp_path, text, env=HOOK).path) as run:
