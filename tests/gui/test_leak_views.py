@@ -13,6 +13,8 @@ from memviewer.gui.model.picks import BlockPick, HolderPick, TensorPick
 from tests.gui.programs import IN_WORKERS, LEAKS, SHOWN
 from tests.support.synthetic import BEGAN, Synthetic
 
+pytestmark = pytest.mark.full
+
 KEPT = 128 * 256 * 4
 """Each output, and the hidden layer that its graph saves."""
 
@@ -49,7 +51,6 @@ def test_the_verdict_the_chart_and_the_rows_give_one_figure(start, request, kind
         assert size == pytest.approx(LEAKS[kind][1] * user.view.cursor, rel=0.3)
 
 
-@pytest.mark.full
 def test_a_worker_goes_by_its_number_and_counts_its_own_batches(start, in_workers):
     user = start(in_workers["python-heap"])
     header = user.space.header

@@ -1,11 +1,15 @@
 import json
 import re
 
+import pytest
+
 from memviewer.common.units import format_bytes
 from memviewer.gui.model.picks import HolderPick
 from tests.gui.programs import WORDS
 from tests.gui.test_leak_views import KEPT
 from tests.support.cli import memviewer
+
+pytestmark = pytest.mark.full
 
 LOGITS = 6 * 40 * WORDS["large"] * 4
 HEAD = 65 * WORDS["large"] * 4

@@ -13,6 +13,8 @@ from tests.gui.programs import MARKUP, SPIKE
 from tests.gui.scenes import MIB, write_steps
 from tests.support.synthetic import BEGAN, STEP_SECONDS, Synthetic
 
+pytestmark = pytest.mark.full
+
 
 def test_a_click_sets_the_cursor_of_every_lane(start, leaky):
     user = start(leaky.path, size=(1280, 1000), view="timeline")

@@ -20,6 +20,8 @@ from memviewer.store.core.run import Run
 from tests.reports.conftest import BYTES_PER_STEP
 from tests.support.cli import record
 
+pytestmark = pytest.mark.full
+
 # From "Trace Event Format": the fields that each type of event needs beside `ph`, `name`, `pid`, `tid`, `ts`.
 REQUIRED = {"M": {"args"}, "C": {"args"}, "X": {"dur"}, "B": set(), "E": set()}
 
@@ -53,7 +55,6 @@ def test_the_trace_follows_the_trace_event_format_and_has_counters_steps_and_pha
     assert [event["args"]["value"] for event in events if event["name"] == "loss"][-1] == 79 / 2
 
 
-@pytest.mark.full
 def test_the_trace_lines_up_with_that_of_torchs_profiler(cli, tmp_path):
     script = """
         import time, torch

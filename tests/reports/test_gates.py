@@ -4,6 +4,8 @@ from memviewer.analysis.common.finding import Finding, Site
 from memviewer.reports.ignores import Ignores
 from tests.reports.conftest import BYTES_PER_STEP
 
+pytestmark = pytest.mark.full
+
 
 def test_fail_on_leak_fails_only_the_leaking_run(cli, leaky, fixed):
     failed = cli("report", leaky.path, "--fail-on", "leak", "--json", code=1)

@@ -6,6 +6,8 @@ from recorder.storage.repack import repack
 from tests.gui.conftest import qapp, start  # noqa: F401
 from tests.reports.edits import DEATHS, FULL_DISK, edited
 
+pytestmark = pytest.mark.full
+
 
 @pytest.mark.parametrize(
     ("change", "words"),

@@ -16,6 +16,8 @@ from tests.support.cli import MEMVIEWER, ROOT, environment, execute, wait_until,
 from tests.support.journals import Loop, signal_writer
 from tests.support.synthetic import write_recording
 
+pytestmark = pytest.mark.full
+
 
 def assert_incomplete_for_good(path):
     for _ in ("as it was left", "recovered"):

@@ -10,6 +10,8 @@ from memviewer.store.core.run import Run
 from recorder.storage.rows import unknown_rows
 from tests.support.synthetic import BEGAN, Synthetic, write_recording
 
+pytestmark = pytest.mark.full
+
 ROWS = 300_000
 RESTART = BEGAN + 50_000.5
 

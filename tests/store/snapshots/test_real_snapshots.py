@@ -18,6 +18,8 @@ from recorder.probes.cuda.window import _ROW, DeviceTrace
 from tests.support.cli import SHARED
 from tests.support.gpu.snapshots import as_run
 
+pytestmark = pytest.mark.full
+
 FOLDER = SHARED / "snapshots"
 EXPECTED = json.loads((FOLDER / "expected.json").read_text()) if FOLDER.is_dir() else {}
 
