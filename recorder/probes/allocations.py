@@ -128,3 +128,13 @@ class Allocations(Probe):
         hook, self.hook = self.hook, None
         if hook:
             hook.remove()
+
+
+def allocated_by_device(host: Host) -> dict[str, int]:
+    """What the allocators say is live, where they do."""
+    allocations = host.find(Allocations)
+    live = allocations.live_bytes() if allocations else None
+    found = {} if live is None else {"cpu": live}
+    for probe in host.probes:
+        found |= probe.allocated()
+    return found

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..runtime.unpatched import interpreter
 from ..system import memory
-from .allocations import Allocations
+from .allocations import allocated_by_device
 from .base import Host, Probe, Sample
 
 CHANGE_PER_STEP, _LEFT_BY_SAMPLES = 150, 96 << 10
@@ -48,10 +48,7 @@ class Changes(Probe):
         return tensors > slow or others > slow + _LEFT_BY_SAMPLES
 
     def _read(self) -> _Reading:
-        allocations = self.host.find(Allocations)
-        tensors = {"cpu": (allocations and allocations.live_bytes()) or 0}
-        for probe in self.host.probes:
-            tensors |= probe.allocated()
+        tensors = allocated_by_device(self.host)
         resident, heap = (memory.resident_and_data() or (0, 0))[0], memory.heap_in_use() or 0
         return _Reading(self.host.step, resident, heap, interpreter.getallocatedblocks(), tensors)
 

@@ -25,6 +25,12 @@ class Patch:
                 setattr(self._owner, self._name, self._original)
 
 
+def remove_all(patches: list[Patch]) -> None:
+    """The last first. If it is interrupted, the list has those that are left."""
+    while patches:
+        patches.pop().remove()
+
+
 class Announced:
     """A method that tells when it is looked up. Unlike a wrapper, it adds no frame to tracebacks."""
 

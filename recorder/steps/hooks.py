@@ -15,7 +15,7 @@ from typing import Any
 from ..runtime.classes import bases_of, members_of, module_of
 from ..runtime.imports import ImportWatcher
 from ..runtime.isolation import other_stacks
-from ..runtime.patches import Announced, Patch, frame_evaluation, uncompiled
+from ..runtime.patches import Announced, Patch, frame_evaluation, remove_all, uncompiled
 from ..runtime.unpatched import get_ident, interpreter, time
 from .counter import StepCounter
 from .loop import Loop
@@ -78,8 +78,7 @@ class StepHooks:
             self._imports.after("torch._dynamo", lambda: self._guard(self._give_way_to_dynamo))
 
     def unhook_models(self) -> None:
-        while self._model_patches:
-            self._model_patches.pop().remove()
+        remove_all(self._model_patches)
 
     def close(self) -> None:
         self._open = False

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from ..runtime.interruptions import ignoring
 from ..runtime.isolation import callers, unnoticed
-from ..runtime.patches import Announced, Patch
+from ..runtime.patches import Announced, Patch, remove_all
 from ..runtime.unpatched import interpreter, time
 from ..system.memory import Footprint
 
@@ -52,6 +52,5 @@ class WaitingWorker:
         self._batches += 1
         with ignoring(Exception):
             if self._patches and (self._footprint.has_grown() or time.monotonic() - self._began > YOUTH):
-                while self._patches:
-                    self._patches.pop().remove()
+                remove_all(self._patches)
                 unnoticed(self._record, self._batches)

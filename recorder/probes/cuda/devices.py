@@ -10,7 +10,7 @@ from typing import Any
 from ...format.caching import Settings
 from ...runtime.interruptions import ignoring, reraise_if_interruption
 from ...runtime.isolation import unnoticed
-from ...runtime.patches import Announced, Patch, frame_evaluation, uncompiled
+from ...runtime.patches import Announced, Patch, frame_evaluation, remove_all, uncompiled
 from ...runtime.unpatched import gc, get_ident, os
 from ...steps.fast_path import Plan
 from ..base import Host, Probe, Sample
@@ -199,7 +199,6 @@ class CudaDevices(Probe):
         self.host.write("devices", row)
 
     def close(self) -> None:
-        while self._patches:
-            self._patches.pop().remove()
+        remove_all(self._patches)
 
     forget = close

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ...runtime.patches import Patch, uncompiled
+from ...runtime.patches import Patch, remove_all, uncompiled
 
 
 class Levels:
@@ -41,5 +41,4 @@ class Levels:
         return tuple(self._hook.take_gpu_levels(device, restart))
 
     def close(self) -> None:
-        while self._patches:
-            self._patches.pop().remove()
+        remove_all(self._patches)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ...runtime.patches import Patch, uncompiled
+from ...runtime.patches import Patch, remove_all, uncompiled
 from ...runtime.unpatched import get_ident
 from .devices import backend, torch
 from .dumps import accepts, can_omit_traces, is_our_dump, without_lazy_inductor
@@ -123,5 +123,4 @@ class Switch:
         self.unhook()
 
     def unhook(self) -> None:
-        while self._patches:
-            self._patches.pop().remove()
+        remove_all(self._patches)

@@ -11,7 +11,7 @@ from ...runtime.isolation import has_gil
 from ...runtime.unpatched import get_ident, interpreter
 from ...runtime.weak import WeakTable
 from ...system.memory import resident_and_data
-from ..allocations import Allocations
+from ..allocations import Allocations, allocated_by_device
 from ..base import Host, Origin, Probe, Sample
 from ..changes import CHANGE_PER_STEP
 from . import rows
@@ -87,17 +87,12 @@ class Objects(Probe):
             return Origin((), 0)  # After an attach, what the hook has not seen was most likely there before.
         return origin
 
-    def _allocated(self, devices: set[str]) -> dict[str, int]:
-        """What the allocators say is live, where they do."""
+    def _live_on_cpu(self) -> int:
         allocations = self.host.find(Allocations)
-        live = allocations.live_bytes() if allocations else None
-        found = {} if live is None else {"cpu": live}
-        for probe in self.host.probes if devices else ():
-            found |= {name: size for name, size in probe.allocated().items() if name in devices}
-        return found
+        return (allocations and allocations.live_bytes()) or 0
 
     def wants_sample(self) -> bool:
-        live = self._allocated(set()).get("cpu", 0)
+        live = self._live_on_cpu()
         return live > self._highest + max(self._highest // 100, 8 * _NOTABLE)
 
     def sees_change(self) -> bool:
@@ -190,7 +185,8 @@ class Objects(Probe):
         for holder in descend(list(search.roots.values())):
             for device, size in (holder.devices or {}).items():
                 found[device] = found.get(device, 0.0) + size
-        return {device: live - found[device] for device, live in self._allocated(set(found)).items()}
+        live = allocated_by_device(self.host)
+        return {device: live[device] - found[device] for device in live if device in found}
 
     def _take_census(self, search: Search, sample: Sample) -> dict[str, float]:
         """Only when the allocators count bytes that the search did not find, and otherwise now and then."""
@@ -281,7 +277,7 @@ class Objects(Probe):
             on_cpu = ((s.address, s.size * s.weight) for s in storages if s.device == "cpu")
             allocations.count_older(sample, on_cpu)
         if sample.trigger == "step":
-            self._highest = max(self._highest, self._allocated(set()).get("cpu", 0))
+            self._highest = max(self._highest, self._live_on_cpu())
             steps, self._sampled_step = sample.step - self._sampled_step, sample.step
             changed = self._graphs.unsure or trends.largest_change > CHANGE_PER_STEP * steps
             self._unchanged = 0 if changed else self._unchanged + 1
