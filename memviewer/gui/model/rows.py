@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from memviewer.common.plain_text import inert_cell
-from memviewer.gui.model.text import counted_steps, literal, quantity
+from memviewer.common.units import counted
+from memviewer.gui.model.text import literal, quantity
 
 
 class TableColumn(NamedTuple):
@@ -49,11 +50,7 @@ def cell_text(row: Row, number: int, column: TableColumn) -> str:
         return ("~" if row.estimated and value else "") + quantity(
             value, "bytes", signed=column.kind == "change"
         )
-    return (
-        counted_steps(value, column.kind)
-        if column.kind in ("step", "batch")
-        else quantity(value, column.kind)
-    )
+    return counted(value, column.kind) if column.kind in ("step", "batch") else quantity(value, column.kind)
 
 
 def arrange(

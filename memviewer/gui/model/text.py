@@ -11,7 +11,7 @@ from typing import Any
 
 from memviewer.common.errors import MemviewerError
 from memviewer.common.plain_text import printable
-from memviewer.common.units import counted, format_bytes, format_change
+from memviewer.common.units import format_bytes, format_change
 from memviewer.store.core.run import Run
 
 _LONGEST = 2000
@@ -54,10 +54,6 @@ def exact_bytes(size: float) -> str:
 def tensor_type(run: Run, storage: Any) -> str:
     """As `float32[16, 3]`."""
     return f"{run.text(storage['dtype'])}[{run.text(storage['shape']).replace('x', ', ')}]"
-
-
-def counted_steps(count: int, noun: str) -> str:
-    return counted(count, noun).replace("batchs", "batches")
 
 
 def quantity(value: float, unit: str, *, signed: bool = False) -> str:

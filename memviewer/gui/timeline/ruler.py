@@ -5,13 +5,14 @@ from __future__ import annotations
 from PySide6.QtCore import QLineF, QPointF, QRectF, Qt
 from PySide6.QtGui import QPainter
 
+from memviewer.common.units import counted
 from memviewer.gui.core.session import OpenRuns
 from memviewer.gui.core.theme import font, paint
 from memviewer.gui.model.glossary import explain
 from memviewer.gui.model.phases import Phase, phases_between
 from memviewer.gui.model.state import View
 from memviewer.gui.model.subject import TimelineMark
-from memviewer.gui.model.text import clock, counted_steps, literal, place, tooltip
+from memviewer.gui.model.text import clock, literal, place, tooltip
 from memviewer.gui.model.ticks import ticks
 from memviewer.gui.widgets.band import Band
 from memviewer.gui.widgets.chart import LEFT, Chart
@@ -117,7 +118,7 @@ class Ruler(Chart):
             length = (
                 clock(high - low, visible / 500)
                 if view.axis == "time"
-                else counted_steps(round(high - low), _noun(view))
+                else counted(round(high - low), _noun(view))
             )
             ends = " to ".join(place(x, _noun(view), visible) for x in view.span)
             self._draw_tag(
