@@ -13,6 +13,8 @@ from ..system.memory import Footprint
 
 YOUTH = 1.0
 """Seconds. A worker that ends sooner, and has not grown, is not worth a search."""
+_WATCHED_BATCHES = 5
+"""Later, growth is looked for when the count of batches has doubled. Each look reads /proc."""
 
 
 def hook_batches(fetching: Callable[[], None]) -> list[Patch]:
@@ -50,7 +52,9 @@ class WaitingWorker:
 
     def _on_batch(self) -> None:
         self._batches += 1
+        looks = self._batches <= _WATCHED_BATCHES or self._batches.bit_count() == 1
         with ignoring(Exception):
-            if self._patches and (self._footprint.has_grown() or time.monotonic() - self._began > YOUTH):
+            old = time.monotonic() - self._began > YOUTH
+            if self._patches and (old or (looks and self._footprint.has_grown())):
                 remove_all(self._patches)
                 unnoticed(self._record, self._batches)

@@ -4,6 +4,7 @@ import pytest
 
 from memviewer.analysis.diagnosis import diagnose
 from memviewer.store import open_run
+from recorder.probes.schedule import Schedule
 from tests.support.cli import record
 from tests.support.forked import record_all
 
@@ -78,3 +79,12 @@ def test_a_leak_that_begins_after_a_quiet_stretch_is_found(late, name):
     with open_run(str(late[name])) as run:
         (leak,) = (finding for finding in diagnose(run) if finding.severity == "leak")
     assert "kept" in leak.holder and leak.bytes_per_step == pytest.approx(4200, rel=0.15)
+
+
+def test_a_sample_that_cannot_be_afforded_leaves_most_steps_to_the_fast_path():
+    schedule, asked = Schedule(now=0.0, allowance=0.0), 0
+    for step in range(1, 10_000):
+        if step >= schedule.next_step:
+            asked += 1
+            assert not schedule.due_at_step(step, now=0.0)
+    assert asked < 500 and schedule.due_at_step(10_000, now=1000.0)
