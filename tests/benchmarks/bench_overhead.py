@@ -158,8 +158,9 @@ def main():
                 ends = (extreme(result[1] for result in results[workload, way]) for way in ways)
                 print(f"{name:>33}" + "".join(f"{end:10.3f}" for end in ends))
     if args.ways == list(SECONDS) and WHOLE in args.workloads:
-        plain, recorded = whole_command(WHOLE, round(60 / median(WHOLE, "control", 0)))
-        print(f"Whole command, {WHOLE}: {plain:.1f} s plain, {recorded:.1f} s recorded and reported")
+        for _ in range(args.rounds):
+            plain, recorded = whole_command(WHOLE, round(60 / median(WHOLE, "control", 0)))
+            print(f"Whole command, {WHOLE}: {plain:.1f} s plain, {recorded:.1f} s recorded and reported")
 
 
 if __name__ == "__main__":
