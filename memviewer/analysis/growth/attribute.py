@@ -86,9 +86,10 @@ class Attribution:
         # A tensor made from an array is in the heap, and a holder's tensors may be on several devices.
         # What is released again has a slope only by chance, which must not clear another pool's growth.
         lasting = [track for track in explained if track not in self._released]
+        made_once = [track for track in explained if track in self._released and _is_made_once(track)]
         for other in (other for other in self._held if other is not pool):
-            theirs = _slope(x, self._sizes(other, lasting, x))
-            surplus = theirs - max(_slope(x, np.interp(x, other.x, other.y)), 0)
+            counted = np.interp(x, other.x, other.y) - self._sizes(other, made_once, x)
+            surplus = _slope(x, self._sizes(other, lasting, x)) - max(_slope(x, counted), 0)
             claimed += min(max(surplus, 0), max(whole - claimed, 0))
         return min(whole - claimed, pool.trend.rate) if claimed else pool.trend.rate
 

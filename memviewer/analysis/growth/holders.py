@@ -164,7 +164,10 @@ class Growth:
     def _is_made_anew(self) -> bool:
         """Nothing old survives in it, and it is not built from its old self either."""
         track = self.track
-        if track.is_chained or self.trend.shape is Shape.DOUBLING:
+        # Random lengths can rise like a buffer that doubles, but they are always new, and also fall.
+        always_new = len(track.ages[1]) and track.ages[1].max() <= least.RECENT_STEPS
+        varies = always_new and np.count_nonzero(np.diff(track.sizes) < 0) > 1
+        if track.is_chained or (self.trend.shape is Shape.DOUBLING and not varies):
             return False
         single = not track.is_container and not any(child.multiplies for child in track.children)
         if not (is_recent(track) if len(track.ages[0]) else single):

@@ -87,9 +87,19 @@ LEAKS = {
         "box.rows.append(np.ones((2, 8192))[0, :2]); box.frames.append(x)",
         [("box.rows", 2 * BATCH), ("box.frames", BATCH)],
     ),
+    "tensors_on_arrays_beside_one_made_once": (
+        "kept = []",
+        "kept.append(torch.from_numpy(x.numpy().copy()))\nif step == 60: once = torch.ones(1 << 21)",
+        [("kept", BATCH)],
+    ),
     "doubling": (
         "rows = torch.zeros(1, 8192)",
         "if step >= len(rows): rows = torch.zeros(2 * len(rows), 8192)",
+        [("rows", 2 * 8192 * 4)],
+    ),
+    "doubling_and_copied_at_each_step": (
+        "rows = torch.zeros(1, 8192)",
+        "rows = rows.repeat(2, 1) if step >= len(rows) else rows + 1",
         [("rows", 2 * 8192 * 4)],
     ),
     "backlog": (
@@ -120,6 +130,7 @@ OTHERS = {
         "states, following = (np.zeros((int(0.7 * ram) >> 18, 1 << 18), np.uint8) for _ in range(2))",
         "states[step] = following[step] = 1",
     ),
+    "inputs_that_double": ("", "tokens = torch.ones((1 << step.bit_length()) - step % 2, 512)"),
     "trim_that_never_runs": (
         "bank, evict = [], False",
         "bank.append(x)\nif evict and len(bank) > 500: del bank[0]",
@@ -199,6 +210,10 @@ def test_a_filling_buffer_clears_no_more_than_it_can_take(tmp_path, seed, beside
     assert beside in script and leak.holder is None
     with open_run(str(record_all(tmp_path, {"lost": script})["lost"])) as run:
         assert [one.bytes_per_step for one in leaks_of(run)] == [pytest.approx(leak.rate, rel=0.25)]
+
+
+def test_inputs_whose_length_doubles_are_no_buffer_that_does(runs):
+    assert leaks_of(runs["inputs_that_double"]) == []
 
 
 def test_growth_with_no_holder_has_its_own_line(runs):
