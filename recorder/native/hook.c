@@ -11,6 +11,7 @@
 #define ALLOC_SYMBOL "_ZN3c109alloc_cpuEm"
 #define FREE_SYMBOL "_ZN3c108free_cpuEPv"
 #define SPINS 100
+#define MOST_KEPT_NAMES 10000
 #define TICKS (1 << 17) /* of an event's time, in a second */
 
 Hook hook;
@@ -102,11 +103,22 @@ static void hooked_free(void *address) {
     real_free(address);
 }
 
+/* torch's profiler keeps bare pointers to the names of code that it saw run, such as an imported module's.
+ * Freed names mostly lie untouched until it reads them, but our own allocations would write over them. */
+static void keep_names_for_profiler(PyCodeObject *code) {
+    static int kept;
+    if (!PyThreadState_Get()->c_profilefunc || kept == MOST_KEPT_NAMES) return;
+    kept++;
+    Py_XINCREF(code->co_name);
+    Py_XINCREF(code->co_filename);
+}
+
 /* Before 3.12 there is no other way to hear of a code object's end without holding the GIL at its use. */
 static void hooked_code_dealloc(PyObject *code) {
     hook_lock();
     stacks_forget_code(code);
     hook_unlock();
+    keep_names_for_profiler((PyCodeObject *)code);
     real_code_dealloc(code);
 }
 

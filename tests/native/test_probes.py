@@ -189,3 +189,16 @@ def test_without_memray_the_program_runs_and_one_line_says_what_is_missing(tmp_p
         tmp_path, "print('ran')", options=["--native"], env={"PYTHONPATH": tmp_path}, code=None
     ).done
     assert done.stdout == "ran\n" and "--native needs memray" in done.stderr.splitlines()[0]
+
+
+@needs_hook
+def test_a_profile_can_be_read_after_code_that_it_saw_is_freed(tmp_path):
+    text = """
+        import torch
+
+        with torch.profiler.profile(with_stack=True) as profile:
+            exec(compile("torch.ones(1)", "made.py", "exec").replace(co_name="-".join(["short", "lived"])))
+        print(any(event.name.endswith("short-lived") for event in profile.events()))
+    """
+    # This allocator writes over whatever is freed.
+    assert record(tmp_path, text, env={**HOOK, "PYTHONMALLOC": "debug"}).done.stdout == "True\n"
