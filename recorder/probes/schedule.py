@@ -13,6 +13,8 @@ _SHORTEST_SEARCH, _LONGEST_SEARCH = 0.25, 1.0
 _DOUBLINGS = 9
 _FIRST_SKIP, _LONGEST_SKIP = 60, 4
 """From this step on, samples in which nothing has changed are skipped until the step count is 4 times."""
+_OWED, _OWED_WIDENING = 4, 3
+"""A verdict takes this many samples. They are taken whatever they cost, each time the steps have tripled."""
 _YOUTH = 5.0
 """Seconds that the later forks wait for their first sample."""
 
@@ -43,6 +45,7 @@ class Schedule:
         self.next_step = self._due_step = 1 if final else 2
         """Before this step, `due_at_step` and `may_hurry` are false unless a long time has passed."""
         self._last_step = 0
+        self._owed = _OWED if final and self._allowance >= _ALLOWANCE else 0
         self._skipping = self._overdue = False
         self._next_backward = min(self._next_backward, 2)
 
@@ -64,7 +67,8 @@ class Schedule:
         self.next_step = step + 1 + step // 32
         if step < self._due_step:
             self.next_step = min(self.next_step, self._due_step)
-        return step >= self._due_step and self._affords(step, now)
+        owed = self._owed > 0 and not self.waits and step >= _OWED_WIDENING * self._last_step
+        return step >= self._due_step and (owed or self._affords(step, now))
 
     def may_skip(self, step: int) -> bool:
         """Not after a long time without a sample, which `due_on_timer` has noticed."""
@@ -102,7 +106,7 @@ class Schedule:
         if trigger == "step":
             # One that ends the longest skip is no sign of a change.
             self._skipping &= step >= _LONGEST_SKIP * self._last_step
-            self._last_step, self._overdue = step, False
+            self._last_step, self._overdue, self._owed = step, False, self._owed - 1
             self._due_step = step + math.ceil(step * self._widening)
             if follow_up is not None and self._left(step, now) >= self._spent / 2:
                 self._due_step = min(self._due_step, step + follow_up)

@@ -3,6 +3,7 @@
 import pytest
 
 from memviewer.analysis.diagnosis import diagnose
+from memviewer.analysis.growth.thresholds import FEWEST_SAMPLES
 from memviewer.store import open_run
 from recorder.probes.schedule import Schedule
 from tests.support.cli import record
@@ -88,3 +89,13 @@ def test_a_sample_that_cannot_be_afforded_leaves_most_steps_to_the_fast_path():
             asked += 1
             assert not schedule.due_at_step(step, now=0.0)
     assert asked < 500 and schedule.due_at_step(10_000, now=1000.0)
+
+
+def test_a_short_run_whose_samples_are_costly_still_gets_enough_for_a_verdict():
+    schedule, taken = Schedule(now=0.0), []
+    schedule.restart(final=True)
+    for step in range(1, 60):
+        if step >= schedule.next_step and schedule.due_at_step(step, now=0.0):
+            schedule.taken("step", step, now=0.0, seconds=1.0, follow_up=None)
+            taken.append(step)
+    assert len(taken) == FEWEST_SAMPLES
