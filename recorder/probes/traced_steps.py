@@ -13,6 +13,7 @@ from typing import Any
 
 from ..format import CODES, TABLES
 from ..format.traced import PROBE_NAME, EventKind
+from ..runtime.collection import uncounted
 from ..runtime.isolation import has_gil, undisturbed
 from ..runtime.unpatched import time
 from ..steps.fast_path import Plan
@@ -180,9 +181,9 @@ class TracedSteps(Probe):
         else:
             self._timed(self._finish)
 
-    def _timed(self, work: Callable[..., object], *args: Any) -> None:
+    def _timed(self, work: Callable[..., None], *args: Any) -> None:
         began = time.thread_time()
-        work(*args)
+        uncounted(work, *args)
         self._seconds += time.thread_time() - began
 
     def _can_afford(self) -> bool:

@@ -89,8 +89,7 @@ def test_every_step_is_recorded_though_the_program_closes_our_descriptor(habits)
 def test_the_collector_runs_as_often_and_at_nearly_the_same_steps(habits):
     plain, recorded = (habits.result("leaks_through_cycles", kind) for kind in ("plain", "recorded"))
     assert len(labels(habits.run("leaks_through_cycles"))) > 5
-    # A shift can move the last run past the end of the loop, or into it.
-    assert len(plain) > 3 and abs(len(recorded) - len(plain)) <= 1
+    assert len(recorded) == len(plain) > 3
     # A sample gives a few of the program's objects a dictionary or a wrapper, which die with them later.
     period = plain[1][0] - plain[0][0]
-    assert all(abs(ours[0] - theirs[0]) < period / 3 for ours, theirs in zip(recorded, plain, strict=False))
+    assert all(abs(ours[0] - theirs[0]) < period / 5 for ours, theirs in zip(recorded, plain, strict=True))
