@@ -86,7 +86,7 @@ def detect(x: Floats, y: Floats, grain: float = 16.0, origin: float = np.inf) ->
     floor = np.minimum.accumulate(y[::-1])[::-1]
     above = y - floor
     released = above > max(grain, _TOOTH * np.ptp(y))
-    count = _confirmed_length(x, released)
+    count = _confirmed_length(x, y, released)
     level = np.append(0.0, np.cumsum(_without_jumps(np.diff(floor[:count]), np.diff(x[:count]))))
     slowed = False
     for part in _WINDOWS:
@@ -124,15 +124,17 @@ def _with_gaps_bridged(x: Floats, y: Floats) -> tuple[Floats, Floats]:
     return filled, np.interp(filled, x, y)
 
 
-def _confirmed_length(x: Floats, released: npt.NDArray[np.bool_]) -> int:
+def _confirmed_length(x: Floats, y: Floats, released: npt.NDArray[np.bool_]) -> int:
     """The last tooth of a sawtooth looks like growth, so it is left out until its release is overdue."""
     lows = np.flatnonzero(~released)
     teeth = np.flatnonzero(np.diff(lows, prepend=-1) > 1)
     if not len(teeth):
         return len(x)
     ends, starts = lows[teeth], np.append(0, lows)[teeth]
-    # A tooth begins below the height at which it counts as released.
-    longest = (x[ends] - x[starts]).max() / (1 - _TOOTH)
+    # A tooth began before it counted as released: at its own pace, as far back as the last release.
+    last, tops = np.append(0, ends[:-1]), np.maximum.reduceat(np.where(released, y, -np.inf), starts)
+    whole = np.maximum((tops - y[last]) / np.maximum(tops - y[starts], 1), 1)
+    longest = np.minimum((x[ends] - x[starts]) * whole, x[ends] - x[last]).max()
     return int(ends[-1]) + 1 if x[-1] - x[ends[-1]] <= _OVERDUE * longest else len(x)
 
 

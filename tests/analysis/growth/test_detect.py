@@ -96,6 +96,18 @@ def test_a_leak_under_a_larger_sawtooth_shows_in_its_low_points():
     assert trend.rate == pytest.approx(1000, rel=0.1)
 
 
+def test_the_last_tooth_over_a_leak_is_no_faster_growth_wherever_the_run_ends():
+    for steps in range(125, 400):
+        x = at_steps(steps)
+        assert detect(x, 1000.0 * x + 2000 * (x % 60)).rate <= 1250, steps
+
+
+def test_a_trickle_from_spike_to_spike_hides_no_leak_after_the_last():
+    x = at_steps(399)
+    trend = detect(x, 20 * x + 1e6 * (x % 100 == 0) + 1000 * np.maximum(x - 305, 0))
+    assert trend.rate == pytest.approx(1020, rel=0.25)
+
+
 @pytest.mark.parametrize("places", [at_steps, at_samples])
 @pytest.mark.parametrize("start", [1, 40, 150, 220])
 def test_the_start_is_that_of_the_growth_and_not_of_warm_up_or_a_trickle(places, start):
