@@ -19,8 +19,7 @@ from .runtime.isolation import profiles_calls, profiles_operators, undisturbed, 
 from .runtime.turns import Turn
 from .runtime.unpatched import os, time
 from .steps.loop import Loop
-from .system import identity
-from .system.memory import heap_in_use
+from .system import identity, memory
 
 LAST_CHANCE = 1.0
 """Seconds to wait for the turn where work cannot be put off: at a failed allocation, and at the end."""
@@ -214,12 +213,14 @@ class Capture:
         return held
 
     def _sample(self, trigger: str, label: str, losses: Sequence[Any], error: BaseException | None) -> None:
-        now, began, heap = time.time(), time.thread_time(), heap_in_use()
+        now, began, heap = time.time(), time.thread_time(), memory.heap()
         self._identify()
         sample = Sample(self._samples, self.step, now, trigger, label)
         self._samples += 1
         sample.losses, sample.error = losses, error
         sample.deadline = began + self._schedule.search_seconds(self.step, now)
+        if heap is not None:
+            sample.summary |= {"heap_bytes": heap[0], "heap_free_bytes": heap[1], "own_bytes": self.own_bytes}
         self.each_probe("before_sample", sample)
         self.each_probe("on_sample", sample)
         sample.summary["seconds"] = time.thread_time() - began
@@ -228,7 +229,7 @@ class Capture:
         follow_up = sample.follow_up
         del sample
         if heap is not None:
-            self.own_bytes += (heap_in_use() or heap) - heap
+            self.own_bytes += (memory.heap() or heap)[0] - heap[0]
         self._schedule.taken(trigger, self.step, time.time(), time.thread_time() - began, follow_up)
         if trigger != "timer":
             self._paused_seconds += time.time() - now

@@ -29,6 +29,11 @@ TABLES = (
         ("python_blocks", "i8", "Blocks in use from Python's object allocator."),
         ("copied_bytes", "i8", "In a forked process: inherited bytes that it no longer shares."),
         ("shared_bytes", "i8", "Resident shared memory, such as tensors that other processes sent."),
+        ("data_bytes", "i8", "As in `steps`, just before the sample."),
+        ("heap_bytes", "i8", "The same."),
+        ("heap_free_bytes", "i8", "The same."),
+        ("tensor_bytes", "i8", "The same."),
+        ("own_bytes", "i8", "The same."),
         ("stacks_sampled", "i1", "1 when small CPU blocks may lack a stack: sizes by line are estimates."),
     ),
     table(

@@ -71,7 +71,7 @@ TABLES = (
         TIME,
         ("duration", "f4", "Seconds that the step took, deep samples aside. Unknown in a timer's row."),
         ("rss", "i8", "Resident bytes."),
-        ("data_bytes", "i8", "Private writable address space, touched or not."),
+        ("data_bytes", "i8", "Private writable address space, touched or not, less the logs of traces."),
         ("heap_bytes", "i8", "Bytes in use from malloc."),
         ("heap_free_bytes", "i8", "Bytes that malloc holds free."),
         ("tensor_bytes", "i8", "Live bytes from torch's CPU allocator; an estimate after a late start."),

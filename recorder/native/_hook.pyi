@@ -11,6 +11,9 @@ def advance(clock: int, /) -> tuple[int, int]:
 def live_bytes() -> int | None:
     """Bytes in live blocks that were born under the hook."""
 
+def log_bytes() -> int:
+    """The address space that the logs of open traces have taken."""
+
 def counts() -> dict[str, int]:
     """`allocations`, `frees`, and for want of room `lost_blocks`, `lost_events` and `stacks_ran_out`."""
 

@@ -6,6 +6,7 @@
 #include "hook.h"
 #include "stacks.h"
 #include "step_functions.h"
+#include "step_log.h"
 
 #define NOTABLE_BYTES (16 << 10) /* freed by one collection */
 #define MOST_COLLECTIONS 1024    /* between two looks; more are added to the last */
@@ -67,6 +68,13 @@ static PyObject *live_bytes(PyObject *module, PyObject *unused) {
     Hook now = copy_of_hook();
     if (!now.installed || now.lost_blocks) Py_RETURN_NONE;
     return PyLong_FromUnsignedLongLong(now.live_bytes);
+}
+
+static PyObject *log_bytes(PyObject *module, PyObject *unused) {
+    hook_lock();
+    size_t bytes = hook.event_limit * sizeof(Event) + step_log.room * sizeof(StepEvent);
+    hook_unlock();
+    return PyLong_FromSize_t(bytes);
 }
 
 static PyObject *counts(PyObject *module, PyObject *unused) {
@@ -243,6 +251,7 @@ static PyMethodDef functions[] = {
     {"remove", remove_hook, METH_NOARGS},
     {"advance", advance, METH_O},
     {"live_bytes", live_bytes, METH_NOARGS},
+    {"log_bytes", log_bytes, METH_NOARGS},
     {"counts", counts, METH_NOARGS},
     {"sample_stacks", sample_stacks, METH_VARARGS},
     {"find", find, METH_O},

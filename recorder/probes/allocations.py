@@ -14,9 +14,11 @@ from .base import Host, Origin, Probe, Sample
 
 _BUSY = 10_000
 """Allocations a second of CPU time. Above this, small blocks get a stack only now and then."""
-_ONE_IN = 8
+_ONE_IN, _ONE_IN_STEADY = 8, 64
 _FULL_STEPS = 100
 """Steps in which every block gets its stack: the first ones, and those after growth is seen."""
+_STEADY = 4
+"""A run is steady at this many times the step at which its tensors last reached a new high."""
 
 
 class Allocations(Probe):
@@ -43,6 +45,7 @@ class Allocations(Probe):
         """The hook's clock only rises. It reads this plus the step count."""
         self._step = host.step
         self._full_until = host.step + _FULL_STEPS
+        self._highest, self._rose_at = 0, self._full_until
         self._losses: set[str] = set()
         self._at_tick = self._progress()
         self.hook.advance(clock + host.step)
@@ -58,6 +61,8 @@ class Allocations(Probe):
             return UNKNOWN, UNKNOWN
         self._step = step = self.host.step
         live, peak = self.hook.advance(self.zero + step)
+        if live > self._highest:
+            self._highest, self._rose_at = live, max(self._rose_at, step)
         return (
             (UNKNOWN, UNKNOWN) if (older := self.older) is None or live < 0 else (live + older, peak + older)
         )
@@ -71,7 +76,7 @@ class Allocations(Probe):
     def on_restart(self) -> None:
         if self.hook:
             self.zero += self._step
-            self._step, self._full_until = 0, _FULL_STEPS
+            self._step, self._full_until, self._rose_at = 0, _FULL_STEPS, _FULL_STEPS
 
     def step_at(self, clock: int) -> int:
         return max(clock - self.zero, 0)
@@ -88,7 +93,8 @@ class Allocations(Probe):
             (made, seconds), self._at_tick = self._at_tick, self._progress()
             busy = self._at_tick[0] - made > _BUSY * (self._at_tick[1] - seconds)
             sampling = busy and self.host.step >= self._full_until
-            self.hook.sample_stacks(_ONE_IN if sampling else 1)
+            one_in = _ONE_IN_STEADY if self.host.step >= _STEADY * self._rose_at else _ONE_IN
+            self.hook.sample_stacks(one_in if sampling else 1)
             self._sampled |= sampling
 
     def on_growth(self, device: str) -> None:
@@ -97,6 +103,8 @@ class Allocations(Probe):
             self.hook.sample_stacks(1)
 
     def before_sample(self, sample: Sample) -> None:
+        if (live := self.live_bytes()) is not None and self.older is not None:
+            sample.summary["tensor_bytes"] = live + self.older
         counts = self.hook.counts() if self.hook else {}
         for count, reason in (
             ("lost_blocks", "too many live blocks to follow: CPU tensor bytes are unknown"),
@@ -130,10 +138,14 @@ class Allocations(Probe):
             hook.remove()
 
 
+def live_on_cpu(host: Host) -> int | None:
+    allocations = host.find(Allocations)
+    return allocations.live_bytes() if allocations else None
+
+
 def allocated_by_device(host: Host) -> dict[str, int]:
     """What the allocators say is live, where they do."""
-    allocations = host.find(Allocations)
-    live = allocations.live_bytes() if allocations else None
+    live = live_on_cpu(host)
     found = {} if live is None else {"cpu": live}
     for probe in host.probes:
         found |= probe.allocated()

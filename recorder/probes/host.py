@@ -9,7 +9,7 @@ from ..runtime.unpatched import time
 from ..steps.fast_path import Plan
 from ..system import memory
 from .allocations import Allocations
-from .base import Host, Probe
+from .base import Host, Probe, Sample
 
 _NOTHING = (UNKNOWN, UNKNOWN)
 _EARLY_ROWS = 256
@@ -61,7 +61,7 @@ class HostMemory(Probe):
             if step >= _FEWEST_EARLY_ROWS and now > self._early_until:
                 self._early = 0
             self._allocations = self._allocations or host.find(Allocations)
-            kernel = memory.resident_and_data() or _NOTHING
+            kernel = self._read_kernel()
             if step >= self._modes_step and duration == duration:
                 self._write_modes(step)
             if step >= self._heap_step or not 0 <= now - self._last_heap < self._heap_pause:
@@ -74,6 +74,16 @@ class HostMemory(Probe):
         if self._allocations:
             plan.clock = self._allocations.clock()
             plan.host_row = self.host.template(self._write, 0, 0, 0, *_NOTHING * 3, self.host.own_bytes)
+
+    def before_sample(self, sample: Sample) -> None:
+        sample.summary["data_bytes"] = self._read_kernel()[1]
+
+    def _read_kernel(self) -> tuple[int, int]:
+        """Without the logs of traces, which would look like memory that the program takes and releases."""
+        hook = self._allocations.hook if self._allocations else None
+        # Read first: a trace that begins in between then makes a spike, which lowers no floor.
+        logs, sizes = hook.log_bytes() if hook else 0, memory.resident_and_data()
+        return (sizes[0], sizes[1] - logs) if sizes else _NOTHING
 
     def _write_modes(self, step: int) -> None:
         """Autocast is on for one thread only, so the timer cannot read it."""

@@ -131,6 +131,41 @@ def test_many_allocations_sample_small_stacks_and_say_so(tmp_path):
     assert 0 < np.count_nonzero(stacks) < len(stacks) / 2
 
 
+@needs_hook
+@pytest.mark.parametrize(("kept", "one_in"), [(0, 64), (1, 8)])
+def test_small_stacks_get_rarer_only_while_tensors_do_not_pile_up(tmp_path, kept, one_in):
+    text = """
+        import sys, time, torch
+        from recorder.native import _hook
+
+        optimizer, end = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1), time.time() + 4
+        steps, pile = 0, torch.empty(0)
+        while (steps := steps + 1) < 2000 or time.time() < end:
+            optimizer.step()
+            pile = torch.empty(len(pile) + int(sys.argv[1]))
+            for _ in range(100):
+                torch.empty(8)
+        shares = []
+        for _ in range(9):  # A trace or a sample may just have switched all stacks on.
+            for _ in range(150):
+                optimizer.step()
+            blocks = (torch.empty(8) for _ in range(50_000))
+            shares.append(sum(_hook.find(block.data_ptr())[1] > 0 for block in blocks) / 50_000)
+        open("share", "w").write(str(min(shares)))
+    """
+    record(tmp_path, text, kept, env=HOOK)
+    assert float((tmp_path / "share").read_text()) == pytest.approx(1 / one_in, rel=0.25)
+
+
+@needs_hook
+def test_the_logs_of_traces_are_not_in_the_programs_address_space(tmp_path):
+    with open_run(record(tmp_path, LEAKING, 30, 0, env=HOOK).path) as run:
+        steps, traced = run.table("steps"), run.table("traced_events")
+    sizes = steps["data_bytes"][(steps["step"] > 0) & (steps["data_bytes"] > 0)]
+    # The loop keeps 0.6 MB. The smallest log takes 17 MB.
+    assert traced["step"].max() > 0 and len(sizes) >= 30 and np.ptp(sizes) < 12e6
+
+
 def test_without_the_hook_the_leak_and_its_holder_are_still_named(tmp_path):
     recording = record(tmp_path, LEAKING, 60, 0, env=NO_HOOK)
     assert [leak["holder"] for leak in recording.leaks] == ["global kept[*]"]

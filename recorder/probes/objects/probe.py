@@ -11,7 +11,7 @@ from ...runtime.isolation import has_gil
 from ...runtime.unpatched import get_ident, interpreter
 from ...runtime.weak import WeakTable
 from ...system.memory import resident_and_data
-from ..allocations import Allocations, allocated_by_device
+from ..allocations import Allocations, allocated_by_device, live_on_cpu
 from ..base import Host, Origin, Probe, Sample
 from ..changes import CHANGE_PER_STEP
 from . import rows
@@ -87,12 +87,8 @@ class Objects(Probe):
             return Origin((), 0)  # After an attach, what the hook has not seen was most likely there before.
         return origin
 
-    def _live_on_cpu(self) -> int:
-        allocations = self.host.find(Allocations)
-        return (allocations and allocations.live_bytes()) or 0
-
     def wants_sample(self) -> bool:
-        live = self._live_on_cpu()
+        live = live_on_cpu(self.host) or 0
         return live > self._highest + max(self._highest // 100, 8 * _NOTABLE)
 
     def sees_change(self) -> bool:
@@ -277,7 +273,7 @@ class Objects(Probe):
             on_cpu = ((s.address, s.size * s.weight) for s in storages if s.device == "cpu")
             allocations.count_older(sample, on_cpu)
         if sample.trigger == "step":
-            self._highest = max(self._highest, self._live_on_cpu())
+            self._highest = max(self._highest, live_on_cpu(self.host) or 0)
             steps, self._sampled_step = sample.step - self._sampled_step, sample.step
             changed = self._graphs.unsure or trends.largest_change > CHANGE_PER_STEP * steps
             self._unchanged = 0 if changed else self._unchanged + 1
