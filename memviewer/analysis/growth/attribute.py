@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from memviewer.analysis.growth import thresholds as least
-from memviewer.analysis.growth.detect import Floats, Shape
+from memviewer.analysis.growth.detect import Floats, Shape, Trend, detect
 from memviewer.analysis.growth.history import History, Track
 from memviewer.analysis.growth.holders import Growth, Outcome, growths, is_recent, outermost
 from memviewer.analysis.growth.pools import HELD, MemoryPool, PoolKind, pools
@@ -43,8 +43,17 @@ class Attribution:
         found = growths(history)
         self.unnamed = [growth for growth in found if growth.track.origin == "unknown"]
         """Tensors that the census found, and that no name reaches."""
-        self.growths = [g for g in found if g.track.origin != "unknown" and not self._is_aliased(g)]
-        self._released = [track for track in history.tracks if _is_cleared(track)]
+        aliased = [growth for growth in found if self._is_aliased(growth)]
+        self.growths = [g for g in found if g.track.origin != "unknown" and g not in aliased]
+        named = [track for track in history.tracks if not track.multiplies and track.origin != "unknown"]
+        self._made_once = [track for track in named if _is_made_once(track)]
+        results = [track for track in history.tracks if track.part.link is PathLink.CELL_RESULT]
+        emptied = [g.track for g in found if g.outcome is Outcome.RELEASED or g in aliased]
+        emptied = [track for track in emptied if track.origin != "unknown"]
+        self._released = [*self._made_once, *filter(_is_released, named), *emptied, *results]
+        """These are shown to be no cause of lasting growth."""
+        for pool in self._held:
+            pool.trend = self._trend_under_released(pool)
         self.accounts = [self._account(pool) for pool in self.pools]
 
     def _columns(self, pool: MemoryPool, track: Track) -> tuple[str, ...]:
@@ -55,12 +64,36 @@ class Attribution:
         return _ON_DEVICE if pool.kind is PoolKind.TENSORS and pool.device == track.device else ()
 
     def _is_aliased(self, growth: Growth) -> bool:
-        """Samples that meet a sawtooth ever later in its period show growth that its pool does not."""
-        steps, ages = growth.track.ages
-        if not growth.trend.grows or not len(steps) or ages[-1] > steps[-1] / 2 or not growth.gains_items:
+        """Samples that miss a sawtooth's releases show growth that its pool does not."""
+        track, (steps, ages) = growth.track, growth.track.ages
+        if not growth.trend.grows or not growth.gains_items:
             return False
-        own = [pool for pool in self._held if self._columns(pool, growth.track) == _ON_DEVICE]
-        return any(pool.trend.shape is Shape.PERIODIC and np.ptp(pool.y) >= growth.size / 2 for pool in own)
+        young, last = len(steps) and ages[-1] <= steps[-1] / 2, self.history.x[self.history.running][-1:]
+        for pool in (pool for pool in self._held if self._columns(pool, track) == _ON_DEVICE):
+            if young and pool.trend.shape is Shape.PERIODIC and np.ptp(pool.y) >= growth.size / 2:
+                return True
+            # It was in the pool at the last sample, and later the whole pool was much smaller than it.
+            size = self._sizes(pool, [track], last)
+            counted = np.interp(last, pool.x, pool.y) >= (1 - least.COUNTING_ERROR) * size
+            if (counted & (pool.y[pool.x > last] < size / 2)).any():
+                return True
+        return False
+
+    def _trend_under_released(self, pool: MemoryPool) -> Trend:
+        """What comes and goes, as a rollout does, hides slower growth until it is taken out of the pool."""
+        x = self.history.x[self.history.running]
+        # Between two readings with a release, the counter's value at a sample is unknown.
+        after = np.searchsorted(pool.x, x).clip(1, len(pool.x) - 1)
+        x = x[np.isin(x, pool.x) | ((pool.y[after] >= pool.y[after - 1]) & (x < pool.x[-1]))]
+        sizes = self._sizes(pool, outermost(self._released), x)
+        hides = len(x) and np.ptp(sizes) >= least.MAIN_SHARE * np.ptp(pool.y) > 0
+        if not hides or pool.is_notable(pool.trend.rate):
+            return pool.trend
+        rest = np.interp(x, pool.x, pool.y) - sizes
+        trend, later = detect(x, rest), pool.x > x[-1]
+        # If it went on after the last sample, the pool never fell far below its line.
+        line = rest[-1] + trend.rate * (pool.x[later] - x[-1] - least.MAIN_SHARE * (pool.x[later] - x[0]))
+        return trend if trend.rate > pool.trend.rate and (pool.y[later] >= line).all() else pool.trend
 
     def _explained(self) -> list[Track]:
         """Holders whose whole series is accounted for. One that has only slowed may go on growing."""
@@ -76,17 +109,22 @@ class Attribution:
         first = max(int(np.searchsorted(x, pool.trend.start, "right")) - 1, 0)
         return np.array(x[min(first, max(len(x) - least.FEWEST_SAMPLES, 0)) :])
 
+    def _is_sampled(self, pool: MemoryPool) -> bool:
+        """Whether there are samples from the stretch over which it was measured."""
+        x = self._window(pool)
+        return bool(len(x) >= least.FEWEST_SAMPLES and x[-1] > pool.trend.start)
+
     def _unclaimed(self, pool: MemoryPool) -> float:
         """Holders are taken from the pool sample by sample, which also takes their noise out of it."""
-        x, explained = self._window(pool), self._explained()
-        if len(x) < least.FEWEST_SAMPLES or x[-1] <= pool.trend.start:
+        if not self._is_sampled(pool):
             return self._unclaimed_by_rates(pool)
+        x, explained = self._window(pool), self._explained()
         whole = _slope(x, np.interp(x, pool.x, pool.y))
         claimed = _slope(x, self._sizes(pool, explained, x))
         # A tensor made from an array is in the heap, and a holder's tensors may be on several devices.
         # What is released again has a slope only by chance, which must not clear another pool's growth.
         lasting = [track for track in explained if track not in self._released]
-        made_once = [track for track in explained if track in self._released and _is_made_once(track)]
+        made_once = [track for track in explained if track in self._made_once]
         for other in (other for other in self._held if other is not pool):
             counted = np.interp(x, other.x, other.y) - self._sizes(other, made_once, x)
             surplus = _slope(x, self._sizes(other, lasting, x)) - max(_slope(x, counted), 0)
@@ -108,10 +146,12 @@ class Attribution:
         if not pool.trend.grows or pool.kind not in HELD:
             return Account(pool, {}, rate, pool.is_notable(rate))
         rest = self._unclaimed(pool)
-        shares = {g: max(g.rate_of(*self._columns(pool, g.track)), 0) for g in self.growths if g.trend.grows}
-        errors = {growth: self._error(pool, growth) for growth in shares}
+        parts = {growth: growth.part_until_full(pool.trend) for growth in self.growths if growth.trend.grows}
+        shares = {g: max(g.rate_of(*self._columns(pool, g.track)), 0) * parts[g] for g in parts}
+        errors = {growth: self._error(pool, growth) * parts[growth] for growth in parts}
         cycles = least.ESTIMATE_ERROR * sum(self._cycles.values())
-        unexplained = rest > sum(errors.values()) + cycles + least.COUNTING_ERROR * rate
+        counting = least.ROUNDING_ERROR if pool.is_exact and self._is_sampled(pool) else least.COUNTING_ERROR
+        unexplained = rest > sum(errors.values()) + cycles + counting * rate
         if abs(rate - sum(shares.values()) - rest) <= least.COUNTING_ERROR * rate and not unexplained:
             rest = rate - sum(shares.values())
         unexplained &= pool.is_notable(rest)
@@ -178,13 +218,6 @@ def _slope(x: Floats, y: Floats) -> float:
 def _has_stopped(growth: Growth) -> bool:
     sizes = growth.track.sizes
     return growth.trend.shape is not Shape.PERIODIC and bool(sizes[-1] - sizes[-2] <= np.ptp(sizes) / 1000)
-
-
-def _is_cleared(track: Track) -> bool:
-    """Whether it is shown to be no cause of lasting growth."""
-    named = not track.multiplies and track.origin != "unknown"
-    settled = named and (_is_released(track) or _is_made_once(track))
-    return settled or track.part.link is PathLink.CELL_RESULT
 
 
 def _is_made_once(track: Track) -> bool:

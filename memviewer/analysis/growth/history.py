@@ -196,6 +196,15 @@ class History:
             x, firsts = x[:-1], firsts[:-1]
         return x, rows.low[firsts]
 
+    def host_counter(self, column: str) -> tuple[Floats, Floats]:
+        """With the readings that deep samples took, against which holders can be set exactly."""
+        readings = [self.counter("steps", column)]
+        if self.has_own_steps and column in (self.samples.dtype.names or ()):
+            readings.insert(0, self.sampled(column))
+        x, y = map(np.concatenate, zip(*readings, strict=True))
+        x, firsts = np.unique(x, return_index=True)
+        return x, y[firsts]
+
     def sampled(self, column: str) -> tuple[Floats, Floats]:
         values = self.samples[column][self.running]
         return self.x[self.running][values >= 0], values[values >= 0].astype(np.float64)

@@ -141,9 +141,10 @@ class Growth:
 
     @property
     def scatter(self) -> float:
-        """How far its estimates of one item's size lie apart. If items are all alike, a few measure all."""
+        """How far its recent measures of one item lie apart. If items are all alike, a few measure all."""
         rows = self.track.rows
-        rows = rows[(rows["estimated"] == 1) & (rows["items"] > 0)]
+        latest = np.arange(len(rows)) >= len(rows) - least.FEWEST_SAMPLES
+        rows = rows[((rows["estimated"] == 1) | latest) & (rows["items"] > 0)]
         if not self.gains_items or len(rows) < least.FEWEST_SAMPLES:
             return np.inf
         each = rows["retained_bytes"] / rows["items"]

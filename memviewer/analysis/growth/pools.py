@@ -52,6 +52,14 @@ class MemoryPool:
     def trend(self) -> Trend:
         return detect(self.x, self.y)
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether it counts bytes, and was read at the very moments of the deep samples."""
+        read = self.history.has_own_steps and len(self.history.sampled("heap_bytes")[0])
+        return bool(
+            read and self.device == "cpu" and self.kind is not PoolKind.SHARED and not self.exact_part
+        )
+
     def gain(self, rate: float) -> float:
         """A worker's samples begin only once it has grown, so what grows from the first grew before it."""
         earlier = self.history.has_own_steps and self.trend.since <= self.x[0]
@@ -90,7 +98,7 @@ def _device_pools(history: History) -> Iterator[MemoryPool]:
 
 def _host_pools(history: History) -> Iterator[MemoryPool]:
     tensors, heap, free, data, resident, own = (
-        history.counter("steps", column)
+        history.host_counter(column)
         for column in ("tensor_bytes", "heap_bytes", "heap_free_bytes", "data_bytes", "rss", "own_bytes")
     )
     shared = history.sampled("shared_bytes")

@@ -48,6 +48,8 @@ CLEARING_ERROR = 0.5
 """The same for growth that is no leak. It is smaller, since whatever it covers is cleared."""
 COUNTING_ERROR = 0.1
 """Counters and deep samples are read at different moments, so even exact sizes differ by this share."""
+ROUNDING_ERROR = 1 / 32
+"""Where they are read together, only malloc's rounding is left: a page in 128 KiB at most."""
 MAIN_SHARE = 0.3
 """A holder or a kind of content with this share of some growth is named for it."""
 LINE_SHARE = 0.03

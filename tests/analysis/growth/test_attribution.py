@@ -35,6 +35,8 @@ for step in {steps}:
 """
 BATCH = 256 * 64 * 4
 UNNAMED = "ctypes.pythonapi.Py_IncRef(ctypes.py_object(x))"
+NATIVE = "\nctypes.CDLL(None).calloc(1, 60_000)"
+ROLLOUT = "rollout = []", "rollout.append(np.ones(125_000))\nif len(rollout) == 60: rollout = []"
 LIBRARY = """
 class Cache:
     def __init__(self):
@@ -82,6 +84,13 @@ LEAKS = {
         "ctypes.CDLL(None).calloc(1, 100_000)",
         [(None, 100_000)],
     ),
+    "native_under_one_rollout": (ROLLOUT[0], ROLLOUT[1] + NATIVE, [(None, 60_000)]),
+    "native_under_many_rollouts": (ROLLOUT[0], ROLLOUT[1] + NATIVE, [(None, 60_000)]),
+    "native_beside_a_buffer_that_fills_faster": (
+        "frames = collections.deque(maxlen=2000)",
+        "frames.append(np.ones(100_000))" + NATIVE,
+        [(None, 60_000)],
+    ),
     "two_kinds_in_one_object": (
         "box = types.SimpleNamespace(rows=[], frames=[])",
         "box.rows.append(np.ones((2, 8192))[0, :2]); box.frames.append(x)",
@@ -115,6 +124,9 @@ LEAKS = {
     "items_of_an_unnamed_data_set": (PAGES, "", [("Pages object.rows[*]['image']", 2 * BATCH)]),
 }
 STEPS = {
+    "native_under_many_rollouts": "range(330)",
+    "native_beside_a_buffer_that_fills_faster": "range(215)",
+    "epochs": "range(300)",
     "graphs_beside_mapped_pages": "range(250)",
     "items_of_an_unnamed_data_set": "itertools.islice(Pages(), 100)",
     "native_beside_data_that_is_freed_at_the_end": "range(400)",  # By then not every step reads the heap.
@@ -130,6 +142,8 @@ OTHERS = {
         "states, following = (np.zeros((int(0.7 * ram) >> 18, 1 << 18), np.uint8) for _ in range(2))",
         "states[step] = following[step] = 1",
     ),
+    "epochs": ("outputs = []", "outputs.append(x)\nif len(outputs) == 120: outputs.clear()"),
+    "tensors_on_arrays": ("kept = []", "kept.append(torch.from_numpy(x.numpy().copy()))"),
     "inputs_that_double": ("", "tokens = torch.ones((1 << step.bit_length()) - step % 2, 512)"),
     "trim_that_never_runs": (
         "bank, evict = [], False",
@@ -195,6 +209,15 @@ def test_samples_that_end_early_take_from_a_pool_only_what_is_in_it(runs):
     accounts = Attribution(History(run, process, samples[samples["step"] < 60], process), {}).accounts
     (tensors,) = (account for account in accounts if account.pool.kind is PoolKind.TENSORS)
     assert tensors.shares == {"global kept[*]": pytest.approx(200 * 64 * 4, rel=0.01)}
+
+
+@pytest.mark.parametrize(("name", "growing"), [("epochs", []), ("tensors_on_arrays", ["global kept"])])
+def test_a_holder_grows_past_its_last_sample_unless_its_pool_shows_a_release(runs, name, growing):
+    process = runs[name].processes()[0]
+    samples = histories(runs[name], process)[0].samples
+    early = Attribution(History(runs[name], process, samples[samples["step"] < 60], process), {})
+    assert [growth.track.path for growth in early.growths if growth.trend.grows] == growing
+    assert not any(account.unexplained for account in early.accounts)
 
 
 def test_an_array_that_is_replaced_at_random_sizes_does_not_clear_lost_tensors(tmp_path):
