@@ -160,9 +160,9 @@ class TracedSteps(Probe):
         self._ends, self._logged_at_end = self._ends + 1, logged
         waits = not len(self.host.loop.optimizers) and logged < _UNSETTLED_EVENTS
         if not running or (self._ends >= _STEP_ENDS and not waits):
-            self._finish()
+            uncounted(self._finish)
         elif self._ends <= _STEP_ENDS:
-            self._take_inventory()
+            uncounted(self._take_inventory)
 
     def on_sample(self, sample: Sample) -> None:
         # A program that dies within its first step has no other inventory.
@@ -179,11 +179,11 @@ class TracedSteps(Probe):
         elif state[1] and time.monotonic() - self._opened < _LONGEST_TRACE:
             self._timed(self._drain)
         else:
-            self._timed(self._finish)
+            self._timed(uncounted, self._finish)
 
     def _timed(self, work: Callable[..., None], *args: Any) -> None:
         began = time.thread_time()
-        uncounted(work, *args)
+        work(*args)
         self._seconds += time.thread_time() - began
 
     def _can_afford(self) -> bool:

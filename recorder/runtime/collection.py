@@ -54,7 +54,10 @@ _spare: deque[object] = deque()
 
 
 def uncounted(work: Callable[..., None], *args: Any) -> None:
-    """Call it, then put the count and the free lists back as they were. The collector must be paused."""
+    """Call it, then put the count and the free lists back as they were. The collector must be paused.
+
+    Keep it for rare work. Each call adds 44 spares, up to 5 MiB of them, and later calls go through them all.
+    """
     # A frame gets its object when someone first looks. These are freed after the work, so they must count.
     frame: FrameType | None = interpreter._getframe(1)
     while frame is not None:

@@ -184,3 +184,19 @@ def test_a_forked_trainer_is_traced_its_loaders_workers_are_not_and_shared_batch
     assert peak["by_category"]["inputs"] == pytest.approx(
         2 * 64 * 4096 * 4, rel=0.001
     )  # the last and the next
+
+
+def test_a_trace_of_many_small_steps_keeps_nothing_for_each(tmp_path):
+    program = """
+        import sys, torch
+        weight, blocks = torch.zeros(4, requires_grad=True), []
+        for step in range(1000):
+            weight.sum().backward()
+            if step in (100, 999):
+                blocks.append(sys.getallocatedblocks())
+        print(blocks[1] - blocks[0])
+    """
+    recorded = record(tmp_path, program)
+    with open_run(recorded.path) as run:
+        assert run.table("traced_events")["step"].max() > 500
+    assert int(recorded.done.stdout) < 10 * 900
