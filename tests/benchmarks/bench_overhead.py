@@ -25,6 +25,7 @@ WORKLOADS = ("Q ensemble, width 128", "LSTM rollout", "Q ensemble, width 512", "
 SECONDS = {
     "default": (15, 45),
     "control": (2, 12),
+    "thread": (2, 12),
     "early": (2, 12),
     "traced": (15, 23),
     "memray": (2, 6),
@@ -36,7 +37,7 @@ RECORDED = ("default", "early", "traced")
 ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0", "PYTHONPATH": str(ROOT)}
 
 PROGRAM = """
-import json, os, sys, time, torch
+import json, os, sys, threading, time, torch
 from tests.support.workloads import WORKLOADS
 
 def cpu():
@@ -55,6 +56,8 @@ if way == "whole":
         step()
     sys.exit()
 step()
+if way == "thread":  # Once a process has a second thread, glibc's malloc and mutexes use atomic operations.
+    threading.Thread(target=time.sleep, args=[1000], daemon=True).start()
 if way == "memray":
     import memray
     (tracker := memray.Tracker("memray.bin")).__enter__()
