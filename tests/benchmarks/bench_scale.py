@@ -1,11 +1,13 @@
 """What recording costs at the extremes: empty steps, many workers, and a very large program.
 
 Usage: python tests/benchmarks/bench_scale.py [empty|workers|objects|tensors|graph ...]
-Each program runs plainly and then recorded, one at a time.
+Each program runs plainly and then recorded. The two with workers take turns epoch by epoch, since the cost of
+a fork drifts on a virtual machine by more than recording adds.
 """
 
 import json
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -13,7 +15,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-from tests.support.cli import python, record, write_script
+from tests.support.cli import MEMVIEWER, environment, python, record, write_script
 
 ROUNDS = 3
 EMPTY = """
@@ -31,19 +33,21 @@ EMPTY = """
     print(json.dumps({"µs a step": (time.process_time() - began) / steps * 1e6}))
 """
 WORKERS = """
-    import json, time, torch
+    import time, torch
 
     model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.ReLU(), torch.nn.Linear(256, 1))
     optimizer = torch.optim.Adam(model.parameters())
     loader = torch.utils.data.DataLoader(torch.randn(2048, 64), batch_size=32, num_workers=2)
-    began = time.monotonic()
-    for epoch in range(100):
+    print(flush=True)
+    while input():
+        began = time.monotonic()
         for batch in loader:
             optimizer.zero_grad()
             model(batch).square().mean().backward()
             optimizer.step()
-    print(json.dumps({"s in the loop": time.monotonic() - began, "ended": time.time()}))
+        print(time.monotonic() - began, flush=True)
 """
+EPOCHS = 100
 LARGE = """
     import json, psutil, time, torch
 
@@ -70,16 +74,31 @@ PROGRAMS = {
 }
 
 
-def figures(done):
-    found = json.loads(done.stdout)
-    if ended := found.pop("ended", None):
-        found["s to exit"] = time.time() - ended
-    return found
+def in_turns(script):
+    how = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "bufsize": 0}
+    programs = {
+        subprocess.Popen([*prefix, script], cwd=script.parent, env=environment(), **how): {"s in the loop": 0}
+        for prefix in ([sys.executable], [*MEMVIEWER, "run"])
+    }
+    for program in programs:
+        program.stdout.readline()
+    for _ in range(EPOCHS):
+        for program, figures in programs.items():
+            program.stdin.write(b"go\n")
+            figures["s in the loop"] += float(program.stdout.readline())
+    for program, figures in reversed(programs.items()):
+        began = time.monotonic()
+        program.communicate(b"\n")
+        figures["s to exit"] = time.monotonic() - began
+    return list(programs.values())
 
 
 def both_ways(text):
     with tempfile.TemporaryDirectory() as folder:
-        return figures(python(write_script(folder, text))), figures(record(folder, text).done)
+        script = write_script(folder, text)
+        if text is WORKERS:
+            return in_turns(script)
+        return [json.loads(done.stdout) for done in (python(script), record(folder, text).done)]
 
 
 def main(names):
@@ -92,6 +111,9 @@ def main(names):
             ways = ([pair[way][figure] for pair in results] for way in (0, 1))
             cells = (f"{statistics.median(way):.1f} ({min(way):.1f} to {max(way):.1f})" for way in ways)
             print(f"{name:10}{figure:24}" + "".join(f"{cell:>22}" for cell in cells), flush=True)
+        if text is WORKERS:
+            ratios = (recorded["s in the loop"] / plain["s in the loop"] for plain, recorded in results)
+            print(f"{name:10}{'ratio of each round':24}", *(f"{ratio:.3f}" for ratio in ratios))
 
 
 if __name__ == "__main__":
