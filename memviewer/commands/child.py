@@ -30,6 +30,7 @@ except OSError:
 """
 _SPREAD_SECONDS = 0.05
 """The time that a scheduler may take to go through the processes of a job."""
+_POLL_SECONDS = 0.05
 
 
 @contextmanager
@@ -61,7 +62,9 @@ def supervised(
         try:
             yield child
         finally:
-            child.wait()
+            # In one long wait, Python would miss a signal that came just before it, or to another thread.
+            while child.poll() is None:
+                time.sleep(_POLL_SECONDS)
             relay.kill()
             relay.wait()
     finally:

@@ -4,8 +4,10 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import h5py
+import psutil
 import pytest
 
 from memviewer.store import open_run
@@ -75,11 +77,13 @@ def start(folder, text):
 
 def test_a_handler_gets_each_signal_once_whether_it_was_sent_to_us_or_to_the_job(tmp_path):
     script = """
-        import os, signal, sys
+        import os, select, signal
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, lambda number, frame: os.write(1, b"%d\\n" % number))
         print("ready", flush=True)
-        sys.stdin.read()
+        # Python handles a signal that comes just before a blocking call only when that call returns.
+        while not select.select([0], [], [], 0.01)[0]:
+            pass
     """
     with start(tmp_path, script) as job:
         # A second SIGINT, passed on by mistake, would arrive before the SIGUSR1.
@@ -91,6 +95,16 @@ def test_a_handler_gets_each_signal_once_whether_it_was_sent_to_us_or_to_the_job
             send(job.pid, number)
             assert job.stdout.readline() == f"{number:d}\n"
         assert job.communicate(timeout=120)[0] == "" and job.returncode == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="addresses a thread by its id")
+def test_a_signal_that_does_not_interrupt_our_wait_is_passed_on(tmp_path):
+    with start(tmp_path, "import time\nprint('ready', flush=True)\ntime.sleep(30)") as job:
+        while not (others := {thread.id for thread in psutil.Process(job.pid).threads()} - {job.pid}):
+            time.sleep(0.01)
+        os.kill(others.pop(), signal.SIGTERM)
+        job.communicate(timeout=120)
+    assert job.returncode == -signal.SIGTERM
 
 
 @pytest.mark.parametrize(
