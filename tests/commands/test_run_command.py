@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import h5py
 import psutil
@@ -100,8 +99,7 @@ def test_a_handler_gets_each_signal_once_whether_it_was_sent_to_us_or_to_the_job
 @pytest.mark.skipif(sys.platform != "linux", reason="addresses a thread by its id")
 def test_a_signal_that_does_not_interrupt_our_wait_is_passed_on(tmp_path):
     with start(tmp_path, "import time\nprint('ready', flush=True)\ntime.sleep(30)") as job:
-        while not (others := {thread.id for thread in psutil.Process(job.pid).threads()} - {job.pid}):
-            time.sleep(0.01)
+        others = wait_until(lambda: {thread.id for thread in psutil.Process(job.pid).threads()} - {job.pid})
         os.kill(others.pop(), signal.SIGTERM)
         job.communicate(timeout=120)
     assert job.returncode == -signal.SIGTERM
