@@ -60,7 +60,11 @@ TABLES = (
         DEVICE,
         ("address", "i8", "Where its data starts."),
         ("bytes", "i8", "Its size."),
-        ("shape", "text", "Shape of a tensor on it, as `16x3x32`; empty for a scalar."),
+        (
+            "shape",
+            "text",
+            "Shape of a tensor on it, as `16x3x32`; empty for a scalar, `unknown` for a nested one.",
+        ),
         ("dtype", "text", "That tensor's dtype."),
         ("category", "text", "One of the categories of `usage`."),
         ("module", "text", "For parameters, their gradients and state: the module that owns them."),

@@ -12,8 +12,8 @@ from typing import Any
 
 from ..format.traced import BlockRole, EventKind
 from ..runtime.classes import module_of, name_of
-from ..runtime.interruptions import ignoring
 from ..runtime.isolation import is_being_set
+from ..runtime.tensors import Block, blocks_of, bytes_of, shape_of, start_of
 from ..runtime.unpatched import gc
 
 # These hold the model that the user wrote, and would put a prefix on all of its names.
@@ -29,7 +29,6 @@ class Inventory:
         self._hook = hook
         self._torch = torch = sys.modules["torch"]
         self._base: Any = torch.Tensor.__mro__[-2]
-        self._address = getattr(torch._C, "_data_address", None)
         self._seen: set[int] = set()
         self.foreign_bytes = 0
         """After `assign_blocks`: those in CPU memory that the hook does not know, such as numpy's."""
@@ -93,11 +92,11 @@ class Inventory:
             for parameter, held in list(dict.items(state)) if issubclass(type(state), dict) else ():
                 self._assign(held, BlockRole.OPTIMIZER_STATE, owners.get(id(parameter), (None, None))[1])
 
-    def _assign(self, value: Any, role: BlockRole, owner: Any, depth: int = 3) -> None:
+    def _blocks(self, value: Any, depth: int = 3) -> Iterator[Block]:
+        """Yield the memory of a tensor, or of those in a container or a wrapper."""
         kind = type(value)
         if issubclass(kind, self._base):
-            with ignoring(RuntimeError, TypeError):  # Sparse tensors and most subclasses have no storage.
-                self._assign_tensor(value, role, owner)
+            yield from blocks_of(value)
             plain = kind is self._torch.Tensor or kind is self._torch.nn.Parameter
             inner = [] if plain else gc.get_referents(value)  # as DTensor's shard, or quantized weights
         elif issubclass(kind, dict):
@@ -105,32 +104,37 @@ class Inventory:
         else:
             inner = list(value) if kind is list or kind is tuple else []
         for item in inner if depth else ():
-            self._assign(item, role, owner, depth - 1)
+            yield from self._blocks(item, depth - 1)
 
-    def _assign_tensor(self, tensor: Any, role: BlockRole, owner: Any) -> None:
-        base, hook = self._base, self._hook
-        device = base.device.__get__(tensor)
-        if device.type not in ("cpu", "cuda"):
+    def _assign(self, value: Any, role: BlockRole, owner: Any) -> None:
+        for block in self._blocks(value):
+            if block.address not in self._seen:
+                self._assign_block(block, role, owner)
+
+    def _assign_block(self, block: Block, role: BlockRole, owner: Any) -> None:
+        kind, _, number = block.device.partition(":")
+        if kind not in ("cpu", "cuda"):
             return
-        address = self._address(tensor) if self._address else base.untyped_storage(tensor).data_ptr()
-        index = _CPU if device.type == "cpu" else device.index
-        if not address or address in self._seen:
-            return
-        if hook.assign(index, address, -1, role, owner):
-            self._seen.add(address)
+        index = _CPU if kind == "cpu" else int(number)
+        if self._hook.assign(index, block.address, -1, role, owner):
+            self._seen.add(block.address)
         elif index != _CPU:
-            hook.assign(index, address, base.untyped_storage(tensor).nbytes(), role, owner)
-            self._seen.add(address)
-        elif ~(start := address + base.storage_offset(tensor) * base.element_size(tensor)) not in self._seen:
+            self._hook.assign(index, block.address, block.storage.nbytes(), role, owner)
+            self._seen.add(block.address)
+        elif ~(start := start_of(block)) not in self._seen:
             # All weights of a mapped file may be views of one storage, so each counts for its own part.
             self._seen.add(~start)
-            size = min(self._bytes(tensor), base.untyped_storage(tensor).nbytes())
-            shape = "x".join(map(str, base.size(tensor))) or "1"
-            if not hook.mark(EventKind.MAPPED, size, role, owner, shape, start):
+            size = _visible_bytes(block)
+            shape = "x".join(map(str, shape_of(block.tensor) or ())) or "1"
+            if not self._hook.mark(EventKind.MAPPED, size, role, owner, shape, start):
                 self.foreign_bytes += size
 
-    def _bytes(self, tensor: Any) -> int:
-        return int(self._base.numel(tensor) * self._base.element_size(tensor))
+    def _bytes(self, parameter: Any) -> int:
+        """Return a parameter's size. That of a wrapper, such as a DTensor, is what it holds here."""
+        size = bytes_of(parameter)
+        if size is not None:
+            return size
+        return sum(map(_visible_bytes, blocks_of(parameter) or self._blocks(parameter, depth=2)))
 
     def _groups(self) -> Iterator[tuple[int, dict[str, Any]]]:
         for number, optimizer in enumerate(self._optimizers):
@@ -152,6 +156,12 @@ class Inventory:
                 "parameter_bytes": sum(map(self._bytes, tensors)),
                 "trained_bytes": sum(map(self._bytes, filter(self._base.requires_grad.__get__, tensors))),
             }
+
+
+def _visible_bytes(block: Block) -> int:
+    whole = int(block.storage.nbytes())
+    size = bytes_of(block.tensor)
+    return whole if size is None else min(size, whole)
 
 
 def _is_plain(value: object) -> bool:

@@ -85,7 +85,7 @@ def profiles_operators() -> bool:
 
 
 def undisturbed(work: Callable[..., None], *args: Any) -> None:
-    """Call it without the program's torch modes and tensor subclasses, and keep the GIL meanwhile.
+    """Call it unseen by torch's tracers, modes and transforms, and keep the GIL meanwhile.
 
     Another thread then runs only where we let it, so a check and the read after it belong together.
     """
@@ -100,13 +100,25 @@ def undisturbed(work: Callable[..., None], *args: Any) -> None:
         if core is None:
             work(*args)
         else:
-            with core.DisableTorchFunction(), core._DisableTorchDispatch():
-                work(*args)
+            _unseen_by_torch(core, work, args)
     finally:
         if interval < _LONGEST_HOLD:
             _set_interval(_saved_interval)
             _saved_interval = 0.0
             time.sleep(0)  # Wakes a thread that began to wait with the long interval.
+
+
+def _unseen_by_torch(core: Any, work: Callable[..., None], args: tuple[Any, ...]) -> None:
+    # Under the tracer of `torch.jit.trace`, even reading a size adds a node to the program's graph.
+    tracer = core._get_tracing_state()
+    try:
+        if tracer is not None:
+            core._set_tracing_state(None)
+        with core.DisableTorchFunction(), core._DisableTorchDispatch(), core._DisableFuncTorch():
+            work(*args)
+    finally:
+        if tracer is not None:
+            core._set_tracing_state(tracer)
 
 
 def resume() -> None:

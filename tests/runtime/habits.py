@@ -407,25 +407,25 @@ def uses_modes_and_metaclasses():
     return seen, len(kept)
 
 
-def run(name, folder, recorded):
+def run(program, folder, recorded):
     folder.mkdir(parents=True)
     os.chdir(folder)
     if recorded:
         (folder / "spool").mkdir()
         session.start(Options(str(folder / "spool")))
         handle.start()
-    result = globals()[name]()
+    result = program()
     session.stop()
     (folder / "result.json").write_text(json.dumps(result))
 
 
-if __name__ == "__main__":
+def run_all(programs):
     trainer()()
     for name in sys.argv[2:]:
         for kind in ("plain", "recorded"):
             if (pid := os.fork()) == 0:
                 try:
-                    run(name, Path(sys.argv[1], name, kind), kind == "recorded")
+                    run(programs[name], Path(sys.argv[1], name, kind), kind == "recorded")
                 except BaseException:
                     traceback.print_exc()
                 os._exit(0)
@@ -433,3 +433,7 @@ if __name__ == "__main__":
                 print(name, "hangs", file=sys.stderr)
                 os.kill(pid, signal.SIGKILL)
             os.wait()
+
+
+if __name__ == "__main__":
+    run_all(globals())

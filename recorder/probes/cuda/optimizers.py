@@ -7,6 +7,7 @@ import sys
 from types import FrameType
 from typing import Any
 
+from ...runtime.tensors import blocks_of, bytes_of, shape_of
 from ..objects.variables import variables
 
 _FORWARD_OR_BACKWARD = ("_call_impl", "backward", "_engine_run_backward")
@@ -51,11 +52,14 @@ def missing_state(optimizer: Any, device: str) -> int | None:
     for group in optimizer.param_groups:
         copies = rule[0] + sum(bool(group.get(option)) for option in rule[1])
         for parameter in group["params"]:
-            local = getattr(parameter, "_local_tensor", parameter)  # this rank's shard
-            if parameter.grad is not None and str(local.untyped_storage().device) == device:
+            local = _shard(parameter)
+            if parameter.grad is not None and any(block.device == device for block in blocks_of(local)):
                 held = optimizer.state.get(parameter, {}).values()
-                made = sum(
-                    isinstance(tensor, torch.Tensor) and tensor.shape == parameter.shape for tensor in held
-                )
-                missing += max(copies - made, 0) * local.numel() * local.element_size()
+                shapes = [shape_of(_shard(value)) for value in held if isinstance(value, torch.Tensor)]
+                missing += max(copies - shapes.count(shape_of(local)), 0) * (bytes_of(local) or 0)
     return missing
+
+
+def _shard(tensor: Any) -> Any:
+    """Return this rank's part of a DTensor, and any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)

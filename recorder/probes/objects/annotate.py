@@ -10,6 +10,7 @@ from typing import Any
 from ...format import Frame
 from ...format.objects import UNREAD_BOUND
 from ...runtime.classes import bases_of, module_of, name_of
+from ...runtime.tensors import shape_of
 from .edges import home, is_user_class
 from .roots import Root
 from .search import Search
@@ -140,8 +141,11 @@ def _best_lines(statements: list[Statement]) -> list[Frame]:
 
 def _length(value: Any, axis: int, search: Search) -> int:
     """Of a tensor or an array."""
-    kind = search.tensor if issubclass(type(value), search.tensor) else type(value)
-    shape = kind.shape.__get__(value) if module_of(kind) in ("torch", "numpy") else ()
+    kind = type(value)
+    if issubclass(kind, search.tensor):
+        shape = shape_of(value) or ()
+    else:
+        shape = kind.shape.__get__(value) if module_of(kind) == "numpy" else ()
     return int(shape[axis]) if -len(shape) <= axis < len(shape) else 0
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ...runtime.classes import bases_of, has_member, module_of, name_of, takes_weak_references
 from ...runtime.frames import OWN_FOLDER
+from ...runtime.tensors import blocks_of, shape_of
 from ...runtime.unpatched import gc, interpreter, time
 from ...runtime.weak import WeakTable
 from ..base import Origin
@@ -41,7 +42,7 @@ class _Name(NamedTuple):
 
 def _signature(device: str, origin: Origin, tensor: Any, by_line: bool = True) -> Hashable:
     line = next((frame[:2] for frame in origin.stack if frame.user), None) if by_line else None
-    return line or (device, str(tensor.dtype), tensor.dim())
+    return line or (device, str(tensor.dtype), len(shape_of(tensor) or ()))
 
 
 class Census:
@@ -108,10 +109,10 @@ class Census:
         kinds: dict[Hashable, list[tuple[int, int, Any]]] = {}
         picked = spread(len(tensors), 20 * _MOST_PER_KIND)
         for tensor in (tensors[index] for index in picked):
-            for key, storage, part in storages.blocks(tensor):
-                if key not in storages.found and id(tensor) not in search.seen:
-                    origin = self._locate(*key, storage)
-                    if (signature := _signature(key[0], origin, part)) not in skipped:
+            for device, address, storage, part in blocks_of(tensor):
+                if (device, address) not in storages.found and id(tensor) not in search.seen:
+                    origin = self._locate(device, address, storage)
+                    if (signature := _signature(device, origin, part)) not in skipped:
                         kinds.setdefault(signature, []).append((origin.step or 0, storage.nbytes(), tensor))
                     break
         traces = _TRACED_PER_SAMPLE if search.complete else 0

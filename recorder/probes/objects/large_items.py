@@ -9,6 +9,7 @@ import types
 from collections.abc import Container, Iterator
 from typing import Any
 
+from ...runtime.tensors import bytes_of
 from ...runtime.unpatched import gc, time
 from .edges import Edge, spread
 
@@ -90,7 +91,7 @@ class Scales:
                 elif kind is self._array:
                     total += value.nbytes
                 elif kind is self._tensor:
-                    total += 0 if value.is_nested else value.numel() * value.element_size()
+                    total += bytes_of(value) or 0
                 elif not issubclass(kind, _SHARED):
                     inner.append(value)
             if not inner:

@@ -9,6 +9,7 @@ from typing import Any
 from ...format import Frame
 from ...format.objects import CATEGORIES
 from ...runtime.classes import name_of
+from ...runtime.tensors import shape_of
 from ..base import Sample
 from .graphs import Drawing
 from .search import Search, gradient
@@ -146,12 +147,13 @@ def add_storages(sample: Sample, storages: list[Storage], numbers: dict[Holder, 
         holder: Holder | None = storage.holder
         while holder is not None and holder not in numbers:
             holder = holder.parent
+        shape = shape_of(storage.tensor)
         sample.add(
             "storages",
             device=storage.device,
             address=storage.address,
             bytes=storage.size,
-            shape="nested" if storage.tensor.is_nested else "x".join(map(str, storage.tensor.shape)),
+            shape="unknown" if shape is None else "x".join(map(str, shape)),
             dtype=str(storage.tensor.dtype).removeprefix("torch."),
             category=storage.category,
             module=storage.module,

@@ -14,6 +14,7 @@ from typing import Any
 from ...runtime.classes import ids, module_of
 from ...runtime.interruptions import reraise_if_interruption
 from ...runtime.isolation import is_being_set
+from ...runtime.tensors import is_uncoalesced, shape_of
 from ...runtime.unpatched import gc, interpreter, time
 from .edges import BLOCK, Edge, Layout, capacity, named, spread
 from .large_items import LargeItems, Scales
@@ -226,7 +227,7 @@ class Search:
     def _visit_tensor(self, holder: Holder, tensor: Any, weight: float, seen: int | None = None) -> None:
         holder.tensors += weight
         holder.python_bytes += _TENSOR_HEADER * weight
-        holder.sparse |= tensor.is_sparse and not tensor.is_coalesced()
+        holder.sparse |= is_uncoalesced(tensor)
         fresh = self.storages.claim(tensor, holder, weight, seen)
         for storage in fresh:
             holder.tensor_bytes += storage.size * storage.weight
@@ -246,7 +247,7 @@ class Search:
                 self.attached.setdefault(holder, []).append((subject, graphs))
             for storage in fresh:
                 storage.category = "activation"
-        elif subject is None and not tensor.is_nested and tensor.numel() == 1:
+        elif subject is None and _is_one_number(tensor):
             holder.number_bytes += _TENSOR_HEADER * weight
         if subject is not None:
             if subject.is_leaf or subject.retains_grad:
@@ -312,6 +313,11 @@ def _is_inert(value: Any) -> bool:
     return all(
         item is None or id(type(item)) in _NUMBERS or type(item) is str for item in value.__defaults__ or ()
     )
+
+
+def _is_one_number(tensor: Any) -> bool:
+    shape = shape_of(tensor)
+    return shape is not None and all(size == 1 for size in shape)
 
 
 def gradient(tensor: Any) -> Any:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from ...runtime.interruptions import reraise_if_interruption
+from ...runtime.tensors import blocks_of, bytes_of
 from ...runtime.unpatched import interpreter
 from ..base import Origin
 from .edges import BLOCK
@@ -41,31 +41,15 @@ class Storages:
         self.found: dict[tuple[str, int], Storage] = {}
         self._arrays: dict[int, Storage] = {}
         self._locate = locate
-        self._torch: Any = sys.modules.get("torch")
-        core = getattr(self._torch, "_C", None)
-        self._address, self._users = (getattr(core, n, None) for n in ("_data_address", "_storage_Use_Count"))
+        core = getattr(sys.modules.get("torch"), "_C", None)
+        self._users = getattr(core, "_storage_Use_Count", None)
         self._by_tensor: dict[int, tuple[Any, list[Storage]]] = {}
-
-    def blocks(self, tensor: Any) -> Iterator[tuple[tuple[str, int], Any, Any]]:
-        """The key, storage and dense tensor of each block that a tensor owns."""
-        torch = self._torch
-        try:
-            layout = tensor.layout
-            for part in (tensor,) if layout is torch.strided else _sparse_parts(torch, tensor, str(layout)):
-                storage = part.untyped_storage()
-                # `data_ptr` would make a lazy copy real.
-                address = self._address(part) if self._address else storage.data_ptr()
-                device = str(storage.device)
-                if address and device != "meta":
-                    yield (device, address), storage, part
-        except RuntimeError as error:
-            # Wrapper subclasses, MKLDNN and vmap tensors have no storage of their own.
-            reraise_if_interruption(error)
 
     def claim(self, tensor: Any, holder: Holder, weight: float, seen: int | None = None) -> list[Storage]:
         """Note a tensor's storages, and return those that are new. `seen` overrides the view's bytes."""
         fresh, own_storages = [], []
-        for key, storage, part in self.blocks(tensor):
+        for device, address, storage, part in blocks_of(tensor):
+            key = device, address
             record = self.found.get(key)
             if record is None:
                 own = share(weight, self._users(storage._cdata)) if weight > 1 and self._users else weight
@@ -73,16 +57,16 @@ class Storages:
                 record.origin = self._locate(*key, storage)
                 fresh.append(record)
             own_storages.append(record)
-            record.covered += (
-                (part.numel() * part.element_size() if seen is None else seen) * weight / record.weight
-            )
+            visible = bytes_of(part) if seen is None else seen
+            record.covered += (record.size if visible is None else visible) * weight / record.weight
         self._by_tensor[id(tensor)] = (tensor, own_storages)
         return fresh
 
     def of(self, tensor: Any) -> list[Storage]:
         if id(tensor) in self._by_tensor:
             return self._by_tensor[id(tensor)][1]
-        return [self.found[key] for key, _, _ in self.blocks(tensor) if key in self.found]
+        keys = ((block.device, block.address) for block in blocks_of(tensor))
+        return [self.found[key] for key in keys if key in self.found]
 
     def claim_array(self, array: Any, holder: Holder, weight: float) -> Any:
         """Note the memory of a numpy array. Returns its base, where that is not an array."""
@@ -106,14 +90,3 @@ class Storages:
         for record in (*self.found.values(), *self._arrays.values()):
             if not record.saved and record.covered < record.size:
                 record.holder.pinned_bytes += (record.size - record.covered) * record.weight
-
-
-def _sparse_parts(torch: Any, tensor: Any, layout: str) -> tuple[Any, ...]:
-    if "sparse" not in layout:
-        return ()
-    if layout.endswith("coo"):
-        return tensor._indices(), tensor._values()
-    with torch._C._AutoDispatchBelowAutograd():  # `no_grad` is Python, and an interruption can skip its exit.
-        if layout.endswith("r"):
-            return tensor.crow_indices(), tensor.col_indices(), tensor.values()
-        return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
