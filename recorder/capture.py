@@ -14,6 +14,7 @@ from .probes.base import P, Probe, Row, Sample
 from .probes.schedule import Schedule
 from .probes.sources import SourceLines
 from .runtime.collection import uncounted
+from .runtime.frames import describe_failure
 from .runtime.interruptions import ignoring, release_frames, reraise_if_interruption
 from .runtime.isolation import profiles_calls, profiles_operators, undisturbed, unnoticed
 from .runtime.turns import Turn
@@ -105,8 +106,9 @@ class Capture:
             record[name] = [{**shared, **row} for row in rows]
             if "stack" in columns:
                 stacks.update(row.get("stack") or () for row in rows)
-        if stacks:
-            self._sources.write_new(stacks, self._journal.write)
+        paths = [row["path"] for row in tables.get("holders", ())]
+        if stacks or paths:
+            self._sources.write_new(stacks, self._journal.write, paths)
         self._journal.write(record)
 
     def packer(self, table: str, columns: Sequence[str], **fixed: Any) -> Callable[..., None]:
@@ -137,7 +139,7 @@ class Capture:
     def failed(self, name: str, error: Exception) -> None:
         if self.closed:
             return  # Its probes were closed under this thread's feet.
-        reason = f"{type(error).__name__}: {error}"
+        reason = describe_failure(error)
         warn(f"the {name} probe is switched off, and the run goes on ({reason})")
         self.gap(name, reason)
 
@@ -197,7 +199,7 @@ class Capture:
         except BaseException as failure:
             release_frames(failure)
             reraise_if_interruption(failure)
-            self.gap("sample", f"{type(failure).__name__}: {failure}")
+            self.gap("sample", describe_failure(failure))
         finally:
             self._sampling = False
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,12 +15,13 @@ from .launch.options import Options
 from .probes.base import Row
 from .probes.schedule import FORKS_IN_FULL, Schedule
 from .registry import PROBES, TORCH_PROBES
+from .runtime.background import Background, forget_threads
 from .runtime.frames import OWN_FOLDER, is_user_file
 from .runtime.imports import ImportWatcher
-from .runtime.interruptions import ignoring, postponing_signals, refuse_signals, reraise_if_interruption
-from .runtime.isolation import callers, other_stacks, resume, unnoticed, untraced
+from .runtime.interruptions import ignoring, postponing_signals, reraise_if_interruption
+from .runtime.isolation import callers, other_stacks, resume, unnoticed
 from .runtime.main_thread import MainThreadCall
-from .runtime.unpatched import atexit, get_ident, interpreter, os, threads, time
+from .runtime.unpatched import atexit, interpreter, os, time
 from .stepping import Stepping
 from .steps.hooks import StepHooks
 from .steps.workers import YOUTH, WaitingWorker, forked_by_loader
@@ -45,7 +46,7 @@ class Session(Stepping):
         super().__init__(options, start, schedule)
         self.leaving = False
         self.first_fork = next(_forks)
-        self._timer: int | None = None
+        self._timer = Background(self._run_timer())
         self._on_main = MainThreadCall(self._sample_on_main)
         self._imports = ImportWatcher()
 
@@ -57,9 +58,7 @@ class Session(Stepping):
         self._imports.after("torch", lambda: self.guard(unnoticed, self._on_torch))
         if self.role == "child":
             self._imports.after("multiprocessing.util", lambda: self.guard(self._end_with_worker))
-        # Not a `threading.Thread`: the program must not see it, or wait for it.
-        with ignoring(RuntimeError):
-            threads.start_new_thread(untraced, (self._run_timer,))
+        self._timer.start()
 
     def guard(self, function: Callable[..., object], *args: Any) -> None:
         try:
@@ -92,31 +91,34 @@ class Session(Stepping):
         self.hooks = StepHooks(self._counter, self._imports, self.guard, self._before_backward, self.loop)
         self.hooks.install()
 
-    def _run_timer(self) -> None:
-        self._timer = get_ident()
-        refuse_signals()
+    def _end_step(self, source: str, step: int) -> None:
+        self._timer.resume()  # A fork that failed has left it paused.
+        super()._end_step(source, step)
+
+    def _run_timer(self) -> Iterator[float]:
+        """Yields the seconds to sleep."""
         misses = 0
         while not self.closed:
             if misses == 0 or misses > _QUICK_TRIES:
-                self._wait_for_tick()
+                yield from self._wait_for_tick()
             else:
-                time.sleep(_HANDOVER / 10)
+                yield _HANDOVER / 10
             misses = 0 if self.in_turn(self._timer_turn) else misses + 1
             if misses == _STUCK:
                 resume()  # A signal handler has interrupted us and stays there. It needs its collector.
 
-    def _wait_for_tick(self) -> None:
+    def _wait_for_tick(self) -> Iterator[float]:
         """A child with no steps is judged by its parent's, of which a short run takes many in one tick."""
         young = self.role == "child" and not self.step and time.time() - self.began < _QUICK_SECONDS
         if young:
             for part in range(_QUICK_READINGS):
                 if part:
                     self.in_turn(self.guard, self._read_counters)
-                time.sleep(_TICK / _QUICK_READINGS)
+                yield _TICK / _QUICK_READINGS
             return
         for _ in range(_FAST_TICKS):
             before = self.loop.fast_path.steps()
-            time.sleep(_TICK)
+            yield _TICK
             if self.loop.fast_path.steps() == before:
                 return
 
@@ -141,7 +143,7 @@ class Session(Stepping):
     def sample(
         self, trigger: str, label: str = "", losses: Sequence[Any] = (), error: BaseException | None = None
     ) -> None:
-        if get_ident() != self._timer:
+        if not self._timer.is_current():
             super().sample(trigger, label, losses, error)
         elif trigger == "manual" or not self._wanted:
             # From here we would meet tensors halfway through an operation that runs without the GIL.
@@ -158,6 +160,7 @@ class Session(Stepping):
         if self.role == "child" and not exists(self.options.spool):
             self.close()  # The recording has ended, and this process lives on.
             return
+        self._journal.rescue()
         self.each_probe("on_tick", now)
         self._stepping = [probe for probe in self.probes if not probe.is_idle()]
         if self.closed or now - self._stepped < max(2 * _TICK, 2 * self.step_seconds if self.step else 0):
@@ -273,6 +276,7 @@ def _importing() -> bool:
 
 def _after_fork_in_child() -> None:
     resume()  # Another thread may have been in the middle of a sample.
+    forget_threads()
     if isinstance(parent := current(), Session):
         with ignoring(Exception):
             postponing_signals(unnoticed, _succeed, parent)

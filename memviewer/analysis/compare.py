@@ -12,6 +12,7 @@ from memviewer.analysis.diagnosis import diagnose
 from memviewer.analysis.differences import Change, differences
 from memviewer.common.units import counted
 from memviewer.store.core.run import Run
+from recorder.format.source_text import code_of
 
 STATUSES = ("new", "unchanged", "unknown", "gone")
 _STEPS_TO_SHOW = 20
@@ -72,7 +73,7 @@ def _match(before: Run, old: list[Finding], after: Run, new: list[Finding]) -> I
     likenesses: tuple[Callable[[Finding, int], Any], ...] = (
         lambda f, side: (f.kind, f.holder, f.device, f.process is not None and places[side].get(f.process)),
         lambda f, _: f.holder,
-        lambda f, _: next(((f.kind, s.source.strip()) for s in f.sites if s.user and s.source), None),
+        lambda f, _: next(((f.kind, code_of(s.source)) for s in f.sites if s.user and s.source), None),
     )
     old, new = list(old), list(new)
     for likeness in likenesses:

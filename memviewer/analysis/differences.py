@@ -13,6 +13,7 @@ from memviewer.analysis.common.process_groups import leads
 from memviewer.store.allocator import FREE, State, allocators
 from memviewer.store.core.run import Run
 from recorder.format.objects import CATEGORIES
+from recorder.format.source_text import code_of
 
 _TRIGGERS = ("step", "backward", "timer", "manual", "oom", "error", "exit")
 """Best first. Samples compare only at the same point within a step."""
@@ -116,10 +117,10 @@ def _line_changes(old: Counter[_Line], new: Counter[_Line]) -> list[Change]:
     moved: Counter[_Line] = Counter()
     by_text: dict[tuple[str, str, str], list[_Line]] = {}
     for line in new:
-        by_text.setdefault((line.device, line.function, line.text), []).append(line)
+        by_text.setdefault((line.device, line.function, code_of(line.text)), []).append(line)
     by_place = {line[:4]: line for line in new}
     for line, size in old.items():
-        twins = by_text.get((line.device, line.function, line.text), []) if line.text else []
+        twins = by_text.get((line.device, line.function, code_of(line.text)), []) if line.text else []
         twin = min((((t.file != line.file, abs(t.number - line.number)), t) for t in twins), default=None)
         there = by_place.get(line[:4], line)
         moved[twin[1] if twin else line if there.text and line.text else there] += size

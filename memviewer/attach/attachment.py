@@ -65,8 +65,9 @@ class Attachment:
         self._interrupted = True
 
     def _record(self, state: str, undo: ExitStack) -> Writer:
+        inside = self._process.pid if self._inject else None
         try:
-            self._writer = writer = start_writer(self._wanted or "run.h5")
+            self._writer = writer = start_writer(self._wanted or "run.h5", pid=inside)
         except (OSError, ValueError) as error:
             raise MemviewerError(str(error)) from None
         undo.callback(self._finish, writer)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import psutil
 
 from memviewer.common.errors import MemviewerError
+from recorder.format.source_text import command_without_literals
 from recorder.journal import spool as spools
 
 _LISTING = "`memviewer attach` lists yours"
@@ -35,7 +36,7 @@ def find(pid: int) -> psutil.Process:
 def command_of(process: psutil.Process) -> str:
     with suppress(psutil.Error):
         program, *words = process.cmdline() or [process.name()]
-        return " ".join([os.path.basename(program), *words])
+        return " ".join(command_without_literals([os.path.basename(program), *words]))
     return ""
 
 
@@ -44,9 +45,10 @@ def recording_of(process: psutil.Process) -> str | None:
     with suppress(psutil.Error):
         for candidate in (process, *process.children()):
             for folder in {os.path.dirname(file.path) for file in candidate.open_files()}:
-                if spools.writer_is_alive(folder) and (candidate is process or _is_client(process, folder)):
-                    with suppress(OSError), open(os.path.join(folder, spools.OUTPUT), "rb") as file:
-                        return os.fsdecode(file.read(65536))
+                if owner := spools.owner_of(folder):
+                    spool = owner.scratch or folder
+                    if spools.writer_is_alive(spool) and (candidate is process or _is_client(process, spool)):
+                        return spools.read_output(spool)
     return None
 
 

@@ -38,9 +38,9 @@ class Sighting(NamedTuple):
 class EarlyWarning:
     """Looks from a thread, from `start` until `stop`."""
 
-    def __init__(self, output: str, warns: bool, report: Callable[[], None]) -> None:
-        """`report` prints the findings so far."""
-        self._command = [sys.executable, "-m", __name__, os.path.abspath(output), os.getcwd()]
+    def __init__(self, output: Callable[[], str], warns: bool, report: Callable[[], None]) -> None:
+        """`output` gives the recording's present path, and `report` prints the findings so far."""
+        self._output, self._folder = output, os.getcwd()
         self._warns, self._report = warns, report
         self._woken, self._ended = threading.Event(), threading.Event()
         self._looking: subprocess.Popen[bytes] | None = None
@@ -80,7 +80,7 @@ class EarlyWarning:
         with suppress(OSError, ValueError):
             # In another folder, where no file of the program's can pass for one of our modules.
             self._looking = subprocess.Popen(
-                self._command,
+                [sys.executable, "-m", __name__, self._output(), self._folder],
                 cwd="/",
                 stdin=null,
                 stdout=subprocess.PIPE,

@@ -8,6 +8,7 @@ import shutil
 import sys
 
 from memviewer.common.errors import MemviewerError
+from recorder.format.source_text import command_without_literals
 
 _PYTHON_SUFFIXES = (".py", ".pyc", ".pyw", ".pyz", ".zip")
 _SHELL_SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm")
@@ -66,4 +67,4 @@ def _start_of(path: str, python_is_given: bool) -> list[str] | None:
 
 
 def spelled(command: list[str]) -> str:
-    return shlex.join([os.path.basename(command[0]), *command[1:]])
+    return shlex.join(command_without_literals([os.path.basename(command[0]), *command[1:]]))

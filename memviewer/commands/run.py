@@ -65,12 +65,16 @@ def execute(args: argparse.Namespace) -> int:
     except (OSError, ValueError) as error:
         raise MemviewerError(str(error)) from None
     output = _as_typed(writer.output, wanted)
+
+    def report() -> None:
+        _report(_as_typed(writer.output, wanted), writer.recording)
+
     try:
         if output != wanted and os.path.lexists(claim_of(os.path.realpath(wanted))):
             say(f"another run is recording to {wanted}, so this one goes to {output}")
         writer.describe(command=spelled(command), cwd=os.getcwd())
         options = Options(writer.spool, trace_steps, dispatch_lines=args.dispatch_lines, native=args.native)
-        warning = EarlyWarning(output, not args.no_warning, lambda: _report(output))
+        warning = EarlyWarning(lambda: writer.output, not args.no_warning, report)
         with supervised(command, child_environment(options, os.environ), warning.expect_kill) as child:
             warning.start()
             if args.live:
@@ -82,7 +86,7 @@ def execute(args: argparse.Namespace) -> int:
     finally:
         writer.finish()
     with suppress(OSError):  # whoever read our stderr may be gone
-        _report(_as_typed(writer.output, wanted))
+        report()
     return end_like(child.returncode)
 
 
@@ -113,19 +117,23 @@ def _open_window(output: str) -> None:
     subprocess.Popen(command, cwd="/", stdin=null, stdout=null, stderr=null, start_new_session=True)
 
 
-def _report(output: str) -> None:
+def _report(output: str, recording: str) -> None:
     """Nothing that goes wrong here may change the program's exit code."""
     try:
         from memviewer.reports.terminal import print_report
         from memviewer.store import open_run
         from memviewer.store.local import files
 
-        if files.exists(output):
-            with open_run(output) as run:
-                if any(run.info(process.index) for process in run.processes()):
-                    print_report([run], sys.stderr, brief=True)
-                else:
-                    say(_NO_PYTHON)
+        if not files.exists(output):
+            say(f"there is no report, because {output} is gone")
+            return
+        with open_run(output) as run:
+            if run.identity != recording:
+                say(f"there is no report, because {output} is another run's recording by now")
+            elif any(run.info(process.index) for process in run.processes()):
+                print_report([run], sys.stderr, brief=True)
+            else:
+                say(_NO_PYTHON)
     except MemviewerError as error:
         say(str(error))
     except Exception:

@@ -59,7 +59,7 @@ class VerdictBar(Bar):
         self.site.setVisible(verdict.site is not None)
         if verdict.site is not None:
             self.site.setToolTip(
-                tooltip(verdict.site.file, (verdict.site.source or "").strip(), "Click to open it.")
+                tooltip(verdict.site.file, verdict.site.text(real=True), "Click to open it.")
             )
 
     def _count(self, view: View) -> None:

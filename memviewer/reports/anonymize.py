@@ -42,6 +42,8 @@ _HOME = re.compile(r"(?:^|[\\/])(?:home\d*|users)[\\/]([^\\/]+)", re.IGNORECASE)
 _LIBRARY = re.compile(r"^.*[\\/](?=(?:site|dist)-packages[\\/])|^.*[\\/](?=python3\.\d+t?[\\/])")
 _FOLDERS = re.compile(r"""(?<![\w.)\]])(?:[A-Za-z]:|~)?[\\/](?:[^\s'"\\/]+[\\/]+)+""")
 _QUOTED = re.compile(r"""(['"])((?:(?!\1)[^\\]|\\.)*)\1""")
+_FAILURE = re.compile(r"(\w+): ")
+"""In an older recording, a probe's exception with its message, which may print a tensor."""
 _PLAIN = re.compile(r"[A-Za-z_]+|[-+.\de]+|.{0,3}")
 """Arguments like `train` or `0.1`, which would also match words that have nothing to do with them."""
 
@@ -59,6 +61,7 @@ class _Anonymous(Run):
         }
         self._files = _numbers(run, "stacks", "file")
         self._errors = _numbers(run, "endings", "detail")
+        self._reasons = _numbers(run, "gaps", "reason")
         self._uuids = _numbers(run, "devices", "uuid")
         facts = [
             (run.text(key), run.text(value)) for key, value in run.table("info")[["key", "value"]].tolist()
@@ -95,6 +98,8 @@ class _Anonymous(Run):
             return f"device-{number}"
         if number in self._errors:
             return self._scrub(text.partition(":")[0].partition("\n")[0]) + facts_of(text)
+        if number in self._reasons and (failure := _FAILURE.match(text)):
+            return failure[1]
         return self._without_names(self._short_path(text)) if number in self._files else self._scrub(text)
 
     def _short_path(self, file: str) -> str:

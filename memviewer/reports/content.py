@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -97,6 +98,8 @@ class Entry:
 
 class Report:
     def __init__(self, runs: Sequence[Run], ignores: Ignores | None = None) -> None:
+        self.real_lines = False
+        """Whether lines are shown as they are on disk, and not as the recording has them."""
         self.parts = [Part(run) for run in runs]
         self.entries: list[Entry] = []
         """Most important first."""
@@ -107,6 +110,12 @@ class Report:
                     Entry(replace(finding, severity=Severity.NOTE) if rule else finding, part, rule)
                 )
         self.entries.sort(key=lambda entry: SEVERITIES.index(entry.finding.severity))
+
+    def with_real_lines(self) -> Report:
+        """Return the report for the user's own screen. What is made for others never has them."""
+        report = copy(self)
+        report.real_lines = True
+        return report
 
     def findings_of(self, run: Run) -> list[Finding]:
         return [entry.finding for entry in self.entries if entry.part.run is run]

@@ -40,12 +40,12 @@ COLOURS = {
 }
 
 
-def peak_cards(part: Part, prefix: str, short: bool) -> Iterator[Card]:
+def peak_cards(part: Part, prefix: str, short: bool, real_lines: bool) -> Iterator[Card]:
     """With `short`, only their headlines."""
     if reason := why_missing(part.run):
         yield Card("PEAK", f"{prefix}It cannot be taken apart: {reason}.")
     for peak in leading(part.anatomies):
-        rows = peak_rows(peak, (part.run.info() | part.run.info(peak.process)).get("cwd", ""))
+        rows = peak_rows(peak, (part.run.info() | part.run.info(peak.process)).get("cwd", ""), real_lines)
         if len({one.process for one in part.anatomies}) > 1:
             rows.insert(0, ("in", process_label(part.processes[peak.process])))
         answer = None if short else part.fit
@@ -61,7 +61,7 @@ def headline(peak: Anatomy) -> str:
     return f"{format_bytes(peak.bytes)} on {peak.device} {where}".rstrip() + step
 
 
-def peak_rows(peak: Anatomy, folder: str) -> list[Row]:
+def peak_rows(peak: Anatomy, folder: str, real_lines: bool) -> list[Row]:
     """`folder` is left off the front of paths."""
     rows = []
     if (loss := loss_bytes(peak)) >= _MUCH * peak.bytes:
@@ -74,7 +74,7 @@ def peak_rows(peak: Anatomy, folder: str) -> list[Row]:
     several = len({share.model for share in peak.by_folded_module[:_MOST_ROWS]}) > 1
     modules = [(one.bytes, _module(one, several)) for one in peak.by_folded_module]
     rows += _section("modules", peak, modules, "in other modules, or in none")
-    lines = [(one.bytes, _line(one.site, folder)) for one in peak.by_line]
+    lines = [(one.bytes, _line(one.site, folder, real_lines)) for one in peak.by_line]
     rows += _section("lines", peak, lines, "at other lines, or at none")
     return rows + [("note", text) for text in _caveats(peak)]
 
@@ -133,8 +133,8 @@ def _place(site: Site, folder: str) -> str:
     return f"{site.file[len(folder) + 1 :] if inside else site.file}:{site.line}"
 
 
-def _line(site: Site, folder: str) -> str:
-    text = (site.source or "").strip() or site.function
+def _line(site: Site, folder: str, real_lines: bool) -> str:
+    text = site.text(real_lines)
     text = text if len(text) <= _LONGEST_SOURCE else text[: _LONGEST_SOURCE - 4] + " ..."
     return f"{_place(site, folder)}  {text}"
 

@@ -26,5 +26,6 @@ def print_report(runs: Sequence[Run], stream: TextIO, brief: bool = False) -> No
 
 
 def write_report(report: Report, stream: TextIO, brief: bool = False, verbose: bool = False) -> None:
+    report = report.with_real_lines()
     cards = wording.cards(report) if verbose else wording.short_cards(report, totals=not brief)
     write_cards(map(wording.heading, report.parts), cards, stream)

@@ -103,7 +103,8 @@ def _urgent_cards(report: Report) -> Iterator[Card]:
 
 def _anatomies(report: Report, headlines_only: bool) -> Iterator[Card]:
     for part in report.parts:
-        yield from peak.peak_cards(part, _prefix(report, part), headlines_only and not part.died_of_memory)
+        short = headlines_only and not part.died_of_memory
+        yield from peak.peak_cards(part, _prefix(report, part), short, report.real_lines)
 
 
 def heading(part: Part) -> str:
@@ -158,7 +159,7 @@ def _time_left(finding: Finding) -> str:
     return f", gone in about {' or '.join(spans)}" if spans else ""
 
 
-def finding_rows(entry: Entry) -> list[tuple[str, str]]:
+def finding_rows(entry: Entry, real_lines: bool = False) -> list[tuple[str, str]]:
     finding, run = entry.finding, entry.part.run
     folder = (run.info() | (run.info(entry.process.index) if entry.process else {})).get("cwd", "")
     rows = [("what", finding.summary)]
@@ -169,22 +170,22 @@ def finding_rows(entry: Entry) -> list[tuple[str, str]]:
     sites = [site for site in finding.sites if site.user] or finding.sites
     for role in dict.fromkeys(site.role for site in sites):
         alike = [site for site in sites if site.role == role][:_MOST_SITES]
-        rows += [(f"{role} at", _site(site, folder)) for site in alike]
+        rows += [(f"{role} at", _site(site, folder, real_lines)) for site in alike]
     if finding.fix:
         rows.append(("fix", finding.fix))
     return rows
 
 
-def _site(site: Site, folder: str) -> str:
+def _site(site: Site, folder: str, real_lines: bool) -> str:
     file = site.file
     if folder and file.startswith((folder + "/", folder + "\\")):
         file = file[len(folder) + 1 :]
-    text = f"{file}:{site.line}  {(site.source or '').strip() or site.function}".rstrip()
+    text = f"{file}:{site.line}  {site.text(real_lines)}".rstrip()
     return text + "   (a guess from the source)" * site.guessed
 
 
 def entry_card(report: Report, entry: Entry) -> Card:
-    finding, rows = entry.finding, finding_rows(entry)
+    finding, rows = entry.finding, finding_rows(entry, report.real_lines)
     if place := _place(report, entry):
         rows.insert(0, ("in", place))
     if entry.ignored_by:

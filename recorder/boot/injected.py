@@ -7,10 +7,12 @@ started that thread.
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
 
 from .. import session
 from ..launch import control
 from ..launch.options import Options
+from ..runtime.background import Background
 from ..runtime.interruptions import ignoring, refuse_signals
 from ..runtime.unpatched import os, threads, time
 from ..system.descriptors import KeptFile, exists
@@ -35,11 +37,19 @@ def stay(spool: str, viewer: int, born: int) -> None:
         ours = session.start(Options(spool))
     try:
         KeptFile(answer).close()
-        while not ours.closed and exists(ticket) and is_running(viewer, born):
-            time.sleep(_POLL)
     finally:
+        Background(_leave_with_viewer(ours, ticket, answer, viewer, born)).start()
+
+
+def _leave_with_viewer(
+    ours: session.Session, ticket: str, answer: str, viewer: int, born: int
+) -> Iterator[float]:
+    while not ours.closed and exists(ticket) and is_running(viewer, born):
+        yield _POLL
+    try:
         with _changing:
             ours.close()
+    finally:
         with ignoring(OSError):
             os.unlink(answer)
 

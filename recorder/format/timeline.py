@@ -2,6 +2,8 @@
 
 from .schema import PROCESS, STEP, TIME, TextEnum, table
 
+LONGEST_SOURCE_LINE = 400
+
 
 class Ending(TextEnum):
     """How a process ended. A value from a later release reads as unknown."""
@@ -46,7 +48,11 @@ TABLES = (
         ("how", "text", "`exit`, `exception`, `oom`, `killed` or `unknown`."),
         ("code", "i4", "Exit code."),
         ("signal", "i4", "The signal that killed it."),
-        ("detail", "text", "The exception's type and message, then those of a memory error behind it."),
+        (
+            "detail",
+            "text",
+            "The exception's type and message without its values, then those of a memory error behind it.",
+        ),
         ("source", "text", "For a memory error: what raised it, as `source` in `explain --json`."),
         ("stack", "stack", "Where the exception was raised."),
     ),
@@ -166,6 +172,7 @@ TABLES = (
         "The source lines that findings may cite, and a few lines around each.",
         ("file", "text", "Source file."),
         ("line", "i4", "Line number."),
-        ("text", "text", "The line."),
+        ("text", "text", "The line, without comments and most strings. A later row for it replaces this."),
+        ("modified", "i8", "When the file was last changed, in Unix nanoseconds."),
     ),
 )

@@ -11,13 +11,14 @@ from itertools import count
 from typing import Any
 
 from ..format import CODES, TABLES, Stack
+from ..runtime.frames import describe_failure
 from ..runtime.interruptions import ignoring, reraise_if_interruption
 from ..runtime.turns import Turn
 from ..runtime.unpatched import os, time
 from ..system.descriptors import KeptFile, exists
 from ..system.memory import own_birth
 from . import framing
-from .spool import first_to_warn
+from .spool import CLAIM_LINK, first_to_warn
 
 SEGMENT_BYTES = 4 << 20
 BACKLOG_BYTES = 256 << 20
@@ -43,6 +44,9 @@ class Journal:
         self._preamble = [framing.record(framing.HEADER, header)]
         self._tags = count(framing.FIRST_LAYOUT + 1)
         self._file: KeptFile | None = None
+        self._path = ""
+        self._is_exposed = False
+        """Whether the open segment lies in the claim alone, and so goes if the program removes that."""
         self._full_at = 0
         self._backlog: list[tuple[str, int]] = []
         self._writable = self._closed = self._warned = False
@@ -60,7 +64,7 @@ class Journal:
             record = framing.record(framing.ROWS, {"tables": plain, "stacks": list(stacks)})
         except Exception as error:
             reraise_if_interruption(error)
-            self._complain(f"rows of {', '.join(tables)} could not be recorded ({error!r})")
+            self._complain(f"rows of {', '.join(tables)} could not be recorded ({describe_failure(error)})")
         else:
             self._append(record)
 
@@ -76,7 +80,7 @@ class Journal:
             append(record)
         except Exception as error:
             reraise_if_interruption(error)
-            self._complain(f"rows of {table} could not be recorded ({error!r})")
+            self._complain(f"rows of {table} could not be recorded ({describe_failure(error)})")
             return lambda *values: None
 
         def append_row(*values: Any) -> None:
@@ -128,7 +132,7 @@ class Journal:
             record = framing.record(framing.BULK, layout, b"\0" + data)
         except Exception as error:
             reraise_if_interruption(error)
-            self._complain(f"rows of {table} could not be recorded ({error!r})")
+            self._complain(f"rows of {table} could not be recorded ({describe_failure(error)})")
         else:
             self._append(record)
 
@@ -146,8 +150,25 @@ class Journal:
             if self._gap and not self._writable:
                 self._next_segment()
             self._flush()
+            if self._is_exposed and not self._closed:
+                self._copy_to_spool()  # The next command of a script may remove the claim.
         finally:
             self.forget()
+
+    def rescue(self) -> None:
+        """Call now and then. If the open segment was removed with the claim, it goes on in the spool."""
+        if self._is_exposed and not self._closed and not exists(self._path):
+            self._turn.take(self._copy_to_spool)
+
+    def _copy_to_spool(self) -> None:
+        self._reclaim()
+        original, path = self._file, self._spool + os.sep + self._segment.name
+        with ignoring(OSError):
+            if original is not None:
+                content, copy = original.read(), KeptFile(path + ".new")
+                _publish(copy, path, content)
+                self._file, self._path, self._is_exposed = copy, path, False
+                original.close()
 
     def _append(self, record: bytes) -> None:
         queue = self._queue
@@ -199,29 +220,30 @@ class Journal:
         return self._writable
 
     def _open_segment(self, last_size: int) -> None:
+        if self._is_exposed and not exists(self._path):
+            self._copy_to_spool()
         segment = self._segment._replace(number=self._segment.number + 1)
-        path, last_path = (self._spool + os.sep + each.name for each in (segment, self._segment))
+        claim = self._spool + os.sep + CLAIM_LINK
+        folder = claim if exists(claim) else self._spool
+        path, in_spool = (each + os.sep + segment.name for each in (folder, self._spool))
         gap = [framing.record(framing.ROWS, {"tables": {"gaps": [self._gap]}})] if self._gap else []
         start = b"".join(self._preamble + gap)
         if self._file is not None:
             self._file.close()
         file, full_at = KeptFile(path + ".new"), len(start) + SEGMENT_BYTES
         try:
-            file.write(start)
-            file.size = len(start)
-            # Only now may the writer see it, and so take the segment before it as complete.
-            os.rename(path + ".new", path)
-        except BaseException:
-            if not exists(path):
-                file.close()
-                file.size = 0
-            raise
+            _publish(file, path, start)
         finally:
             # Also after an interruption: a segment that the writer can see must not be made again.
             if file.size:
-                self._backlog += [(last_path, last_size)]
+                self._backlog += [(self._path, last_size)]
                 self._file, self._segment, self._full_at = file, segment, full_at
+                self._path, self._is_exposed = path, path != in_spool
                 self._writable, self._gap = True, None
+        if self._is_exposed:
+            with ignoring(OSError):  # The spool may be on another filesystem.
+                os.link(path, in_spool)
+                self._path, self._is_exposed = in_spool, False
 
     def _pause(self, reason: str) -> None:
         self._writable, self._retry_at = False, time.monotonic() + RETRY_SECONDS
@@ -234,6 +256,20 @@ class Journal:
             with ignoring(Exception):
                 if first_to_warn(self._spool):
                     self._warn(message)
+
+
+def _publish(file: KeptFile, path: str, start: bytes) -> None:
+    """Write the start of a segment, and then give it its name. A file that fails is closed, with size 0."""
+    try:
+        file.write(start)
+        file.size = len(start)
+        # Only now may the writer see it, and so take the segment before it as complete.
+        os.rename(path + ".new", path)
+    except BaseException:
+        if not exists(path):
+            file.close()
+            file.size = 0
+        raise
 
 
 def _layout(table: str, columns: Sequence[str], fixed: Mapping[str, Any]) -> dict[str, Any]:

@@ -64,10 +64,9 @@ _CREDENTIALS = own_credentials()
 
 def _masked_rows(table: str, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The writer masks all texts, but a journal outlives a kill. Only this process knows its own secrets."""
-    known = own_credentials() if table == "endings" else _CREDENTIALS  # it may have loaded more since
     columns = _TEXTS.get(table, ())
     texts = {text for row in rows for column in columns if type(text := row.get(column)) is str}
-    safe = {text: changed for text in texts if (changed := masked(text, known)) != text}
+    safe = {text: changed for text in texts if (changed := masked(text, _CREDENTIALS)) != text}
     if not safe:
         return rows
     return [{key: safe.get(v, v) if type(v) is str else v for key, v in row.items()} for row in rows]

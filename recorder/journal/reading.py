@@ -7,14 +7,15 @@ from contextlib import suppress
 from zlib import crc32
 
 from .framing import FRAME, LARGEST_RECORD, TAG, SegmentHeader
+from .spool import names_in
 
 _READ_BYTES = 4 << 20
 
 
-def segments_in(spool: str) -> dict[tuple[int, int], list[int]]:
+def segments_in(folders: list[str]) -> dict[tuple[int, int], list[int]]:
     """The numbers of the segments of each journal, oldest first."""
     found: dict[tuple[int, int], list[int]] = {}
-    for segment in sorted(filter(None, map(SegmentHeader.named, os.listdir(spool)))):
+    for segment in sorted(filter(None, map(SegmentHeader.named, names_in(folders)))):
         found.setdefault((segment.opened, segment.pid), []).append(segment.number)
     return found
 
@@ -35,8 +36,8 @@ def split(data: bytes) -> tuple[list[bytes], int]:
 class Tail:
     """A reader's position in one journal."""
 
-    def __init__(self, spool: str, segment: SegmentHeader) -> None:
-        self.spool, self.segment, self.offset = spool, segment, 0
+    def __init__(self, folders: list[str], segment: SegmentHeader) -> None:
+        self._folders, self.segment, self.offset = folders, segment, 0
         self.behind = False
         """Whether the last call stopped before the end of what there is."""
         self.left_over = b""
@@ -50,13 +51,22 @@ class Tail:
         bodies = self._read_on(until)
         later = [number for number in numbers if number > self.segment.number]
         if later and not self.behind:
-            self.lost |= bool(self.left_over) or later[0] > self.segment.number + 1
+            self.lost |= bool(self.left_over) or not self.exists or later[0] > self.segment.number + 1
             self.segment, self.offset, self.behind = self.segment._replace(number=later[0]), 0, True
         return bodies
 
+    @property
+    def exists(self) -> bool:
+        """Whether the segment that it has got to is still there."""
+        return self._path() is not None
+
+    def _path(self) -> str | None:
+        paths = (os.path.join(folder, self.segment.name) for folder in self._folders)
+        return next(filter(os.path.exists, paths), None)
+
     def _read_on(self, until: int | None) -> list[bytes]:
         data, size = b"", 0
-        with suppress(OSError), open(os.path.join(self.spool, self.segment.name), "rb", buffering=0) as file:
+        with suppress(OSError), open(self._path() or "", "rb", buffering=0) as file:
             status = os.fstat(file.fileno())
             size, self.modified = min(status.st_size, until or status.st_size), status.st_mtime
             if size > self.offset:

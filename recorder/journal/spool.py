@@ -1,8 +1,12 @@
 """The folders of a recording that is under way, or that was cut short.
 
 The *claim* is `run.h5.journal/`. It says that the name `run.h5` is taken, and by whom, and it holds the
-live file. The *spool* holds the journals and the writer's lock. They are one folder, unless the output is on
-a network filesystem.
+live file. The *spool* is a temporary folder through which the processes reach the writer. It is apart because
+the program may remove the folder of its outputs. They are one folder where no temporary one can be made, and
+in older recordings.
+
+Journals lie in both, since a temporary folder may vanish with a job that is killed. On a network filesystem,
+which may stall, they lie in the spool alone.
 """
 
 from __future__ import annotations
@@ -12,28 +16,31 @@ import os
 import shutil
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from ..system.files import lock, unlock
 from ..system.lifetimes import is_running
 
 SCRATCH_PREFIX = "memviewer-spool-"
 OWNER = "owner"
+"""In both folders."""
 OUTPUT = "output"
-"""In the spool: the path of the recording."""
-CHOSEN = "chosen"
-"""In the claim: the user chose the name, so a file may show there before the run has ended."""
+"""In the spool: the path under which the recording can be opened now."""
+CLAIM_LINK = "claim"
+"""In the spool: leads to the claim, if that takes journals."""
 DROPPED = "dropped-"
 """In the spool, followed by a pid: that process dropped rows. It is empty, since the disk may be full."""
 WRITER_LOCK = "writer"
-"""Locked for as long as the writer lives."""
+"""Locked for as long as the writer lives. A claim has one too if it takes journals."""
 DOOR = "door"
 """Locked while a client joins. The writer removes it when it takes no more."""
 CLIENT = "client-"
 """A file of orders to the writer, one JSON object a line, named `client-PID-BORN-NANOSECONDS`."""
 DONE = ".done"
+SILENCE_SECONDS = 120.0
+"""How long a live writer may seem not to touch its claim. NFS clients cache a folder's time for a minute."""
 
 
 class Owner(NamedTuple):
@@ -56,22 +63,58 @@ def live_of(output: str) -> str:
 
 
 def read_owner(output: str) -> Owner | None:
+    return owner_of(claim_of(output))
+
+
+def owner_of(folder: str) -> Owner | None:
+    """Return the owner of a claim or a spool."""
     try:
-        with open(os.path.join(claim_of(output), OWNER)) as file:
+        with open(os.path.join(folder, OWNER)) as file:
             owner = Owner(*map(str, json.loads(file.read(65536))))
     except (OSError, ValueError, TypeError, RecursionError):
         return None
     # The spool is removed in the end, so a claim must not be able to point at just any folder.
-    ours = owner.scratch == "" or os.path.basename(owner.scratch) == SCRATCH_PREFIX + owner.recording
+    name = os.path.basename(owner.scratch).removeprefix(".")
+    ours = owner.scratch == "" or name == SCRATCH_PREFIX + owner.recording
     return owner if ours and "\0" not in owner.scratch else None
+
+
+def read_output(spool: str) -> str | None:
+    with suppress(OSError), open(os.path.join(spool, OUTPUT), "rb") as file:
+        return output_in(file)
+    return None
+
+
+def output_in(file: BinaryIO) -> str | None:
+    """Return the latest of the names in an open `OUTPUT`. Each ends with a zero byte."""
+    names = file.read(1 << 20).split(b"\0")[:-1]
+    return os.fsdecode(names[-1]) if names else None
+
+
+def write_output(spool: str, output: str) -> None:
+    """Append, so that a client that has the file open can read it after the spool is gone."""
+    with open(os.path.join(spool, OUTPUT), "ab") as file:
+        file.write(os.fsencode(output) + b"\0")
 
 
 def spool_of(output: str, owner: Owner) -> str:
     return owner.scratch or claim_of(output)
 
 
-def remove(output: str, owner: Owner) -> None:
-    """Remove the spool and the claim, unless another recording has the name by now."""
+def journal_folders(output: str, owner: Owner) -> list[str]:
+    """Return the folders with journals of a recording that can be read from here, the spool first."""
+    folders = filter(None, (owner.scratch, claim_of(output)))
+    return [folder for folder in folders if os.path.exists(os.path.join(folder, WRITER_LOCK))]
+
+
+def remove(output: str, owner: Owner, finished: str | None = None) -> None:
+    """Remove the spool and the claim, unless another recording has the name by now.
+
+    Clients that are waiting are told the name of the `finished` file.
+    """
+    if finished:
+        with suppress(OSError):
+            write_output(spool_of(output, owner), finished)
     if owner.scratch:
         shutil.rmtree(owner.scratch, ignore_errors=True)
     if read_owner(output) == owner:
@@ -89,16 +132,20 @@ def writer_is_alive(spool: str) -> bool:
         return False
 
 
-def is_being_written(output: str, recording: str | None, silence: float = 20.0) -> bool:
+def is_being_written(output: str, recording: str | None, silence: float = SILENCE_SECONDS) -> bool:
     """Whether a writer has the claim, for the given recording or for any.
 
-    A writer touches its claim every few seconds. To another machine or user that is its only sign of life.
+    A writer touches its claim every few seconds. That is its only sign of life to another machine or user,
+    and to a job that has a temporary folder of its own.
     """
     if owner := read_owner(output):
         if recording not in (None, owner.recording):
             return False
-        if (alive := writer_is_alive(spool_of(output, owner))) or owner.host == socket.gethostname():
-            return alive
+        folders = journal_folders(output, owner)
+        if any(map(writer_is_alive, folders)):
+            return True
+        if folders and owner.host == socket.gethostname():
+            return False
     try:
         unseen = owner is not None or not os.access(claim_of(output), os.X_OK)
         return unseen and time.time() - os.stat(claim_of(output)).st_mtime < silence
@@ -138,9 +185,18 @@ def door(spool: str, seconds: float = 5.0) -> Iterator[bool]:
         os.close(descriptor)
 
 
-def dropped_rows(spool: str) -> list[int]:
+def names_in(folders: Iterable[str]) -> set[str]:
+    """Return the names of the files in those of the folders that exist."""
+    names: set[str] = set()
+    for folder in folders:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            names.update(os.listdir(folder))
+    return names
+
+
+def dropped_rows(folders: Iterable[str]) -> list[int]:
     """The pids of the processes that have dropped rows."""
-    pids = (name.removeprefix(DROPPED) for name in os.listdir(spool) if name.startswith(DROPPED))
+    pids = (name.removeprefix(DROPPED) for name in names_in(folders) if name.startswith(DROPPED))
     return [int(pid) for pid in pids if pid.isdecimal()]
 
 
@@ -150,9 +206,9 @@ def first_to_warn(spool: str, *, dropped: bool = True) -> bool:
     With `dropped`, it also leaves word that the caller's journal lacks rows. Of a spool that is gone,
     the writer alone speaks.
     """
-    if dropped:
+    for folder in (spool, os.path.join(spool, CLAIM_LINK)) if dropped else ():
         with suppress(OSError):
-            os.close(os.open(os.path.join(spool, f"{DROPPED}{os.getpid()}"), os.O_CREAT, 0o600))
+            os.close(os.open(os.path.join(folder, f"{DROPPED}{os.getpid()}"), os.O_CREAT, 0o600))
     try:
         os.close(os.open(os.path.join(spool, "warned"), os.O_CREAT | os.O_EXCL, 0o600))
     except OSError as error:

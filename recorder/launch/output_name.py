@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import shutil
 import socket
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from ..journal import spool as spools
 from ..journal.spool import Owner, claim_of
 from ..storage.file_names import alternatives, aside, gave_way, is_recording, move_aside
-from ..system.files import is_on_network, lock
 from ..system.lifetimes import birth
+from .folders import Held, draft_claim, fill_spool, make_scratch, take_claim
 
 _ABANDONED_SECONDS = 600
 _RANKS = ("RANK", "LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
@@ -38,8 +36,8 @@ class Claim(NamedTuple):
     owner: Owner
     client: str
     """The caller's file of orders."""
-    writer_lock: int | None
-    """For a new recording: the descriptor to hand to its writer."""
+    held: Held | None
+    """For a new recording: the descriptors to hand to its writer."""
     notice: str = ""
     """What the user should know about a file that was in the way."""
 
@@ -67,18 +65,18 @@ def filled_in(name: str) -> str:
     return re.sub(r"\{(job|host|rank)\}", lambda match: re.sub(r"[^\w.-]", "_", values[match[1]]), name)
 
 
-def claim(wanted: str, chosen: bool) -> Claim:
+def claim(wanted: str, chosen: bool, seen_by: int) -> Claim:
     """Start or join a recording at `wanted`, or beside it while another run is recording there.
 
     An earlier recording is moved aside. Any other file is too if the user has `chosen` its name; otherwise it
-    keeps the name.
+    keeps the name. `seen_by` is a process that must be able to reach the spool.
     """
     wanted = _checked(wanted) if chosen or not _is_foreign(wanted) else os.path.abspath(wanted)
     host, launch = socket.gethostname(), launch_name()
     for output in _names(wanted, host):
         stays = _is_foreign(output) and not (chosen and output == wanted)
         for _ in range(3):
-            if not stays and (made := _start(output, host, launch, chosen)):
+            if not stays and (made := _start(output, host, launch, chosen, seen_by)):
                 displaced = not chosen and _is_foreign(wanted)
                 return made._replace(notice=gave_way(wanted, output)) if displaced else made
             owner = spools.read_owner(output)
@@ -87,6 +85,18 @@ def claim(wanted: str, chosen: bool) -> Claim:
             if not _clear(output, owner) or stays:
                 break
     raise OSError(f"cannot record to {wanted}: it and the names beside it are all in use")
+
+
+def claim_again(wanted: str, owner: Owner) -> tuple[str, Held]:
+    """Take a name for a recording that has lost its claim: `wanted`, unless another run has that by now."""
+    os.makedirs(os.path.dirname(wanted), exist_ok=True)
+    for output in _names(wanted, owner.host):
+        if not os.path.lexists(claim_of(output)) and not is_recording(output):
+            held = take_claim(draft_claim(output, owner), output, owner)
+            with suppress(OSError):
+                spools.write_output(spools.spool_of(output, owner), output)
+            return output, held
+    raise OSError(f"{wanted} and the names beside it are all in use")
 
 
 def _is_foreign(path: str) -> bool:
@@ -117,54 +127,42 @@ def _add_client(spool: str) -> str:
     return name
 
 
-def _start(output: str, host: str, launch: str, chosen: bool) -> Claim | None:
-    """Build the claim under another name, so that it appears whole and only one of a race gets it."""
+def _start(output: str, host: str, launch: str, chosen: bool, seen_by: int) -> Claim | None:
+    """Return a new recording's claim, or None if another run has the name."""
     if os.path.lexists(claim_of(output)):
         return None
     folder, recording = os.path.dirname(output), os.urandom(8).hex()
-    draft, scratch, descriptor = os.path.join(folder, f".{recording}.journal"), "", None
     try:
-        os.makedirs(folder, exist_ok=True)
-        os.mkdir(draft, 0o700)
-        if is_on_network(folder):
-            scratch = os.path.join(_local_folder(), spools.SCRATCH_PREFIX + recording)
-            os.mkdir(scratch, 0o700)
-        owner, spool = Owner(recording, host, launch, scratch), scratch or draft
-        with open(os.path.join(draft, spools.OWNER), "w") as file:
-            json.dump(owner, file)
-        if chosen:
-            os.close(os.open(os.path.join(draft, spools.CHOSEN), os.O_CREAT, 0o600))
-        with open(os.path.join(spool, spools.OUTPUT), "wb") as named:
-            named.write(os.fsencode(output))
-        os.close(os.open(os.path.join(spool, spools.DOOR), os.O_CREAT, 0o600))
-        descriptor = os.open(os.path.join(spool, spools.WRITER_LOCK), os.O_CREAT | os.O_RDWR, 0o600)
-        lock(descriptor)
-        client = _add_client(spool)
-        os.rename(draft, claim_of(output))
-        draft = claim_of(output)
-        notice = ""
-        if is_recording(output):
-            move_aside(output)
-        elif chosen and os.path.lexists(output):
-            notice = f"moved the earlier {output}, which is not a recording, to {move_aside(output)}"
+        with ExitStack() as undo:
+            os.makedirs(folder, exist_ok=True)
+            owner = Owner(recording, host, launch, make_scratch(folder, recording, seen_by))
+            undo.callback(spools.remove, output, owner)
+            draft = draft_claim(output, owner)
+            undo.callback(shutil.rmtree, draft, ignore_errors=True)
+            writer_lock = fill_spool(owner.scratch or draft, owner, output)
+            undo.callback(os.close, writer_lock)
+            client = _add_client(owner.scratch or draft)
+            held = take_claim(draft, output, owner)
+            undo.callback(held.close)
+            notice = _make_room(output, chosen)
+            undo.pop_all()
     except OSError as error:
-        if descriptor is not None:
-            os.close(descriptor)
-        for made in filter(None, (draft, scratch)):
-            shutil.rmtree(made, ignore_errors=True)
         if os.path.lexists(claim_of(output)):
             return None
         reason = (
             "a part of its path is not a folder" if isinstance(error, FileExistsError) else error.strerror
         )
         raise OSError(f"cannot record to {output}: {reason}") from None
-    return Claim(output, owner, client, descriptor, notice)
+    return Claim(output, owner, client, Held(held.folder, [*held.locks, writer_lock]), notice)
 
 
-def _local_folder() -> str:
-    folders = (tempfile.gettempdir(), "/tmp", "/var/tmp", "/dev/shm")
-    usable = (f for f in folders if os.access(f, os.W_OK) and not is_on_network(f))
-    return next(usable, folders[0])
+def _make_room(output: str, chosen: bool) -> str:
+    """Move an earlier file aside, and return what the user should be told of that."""
+    if is_recording(output):
+        move_aside(output)
+    elif chosen and os.path.lexists(output):
+        return f"moved the earlier {output}, which is not a recording, to {move_aside(output)}"
+    return ""
 
 
 def _join(output: str, owner: Owner) -> Claim | None:

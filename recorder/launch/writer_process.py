@@ -36,12 +36,19 @@ class Writer:
     """A client's connection to a writer process. The recording ends when all clients are done or dead."""
 
     def __init__(self, claimed: Claim) -> None:
-        self.output = claimed.output
-        """The path that is really used. `finish` changes it if the program has taken that name meanwhile."""
-        self._recording = claimed.owner.recording
+        self._output = claimed.output
+        self.recording = claimed.owner.recording
+        """The random name that the file carries."""
         self.spool = spools.spool_of(claimed.output, claimed.owner)
         self._orders = os.path.join(self.spool, claimed.client)
         self._pid: int | None = os.getpid()
+
+    @property
+    def output(self) -> str:
+        """The recording's path. It changes if the program takes that name, or removes the folder."""
+        if self._pid is not None:
+            self._output = spools.read_output(self.spool) or self._output
+        return self._output
 
     def describe(self, **facts: str) -> None:
         """Add rows of `info` about the run."""
@@ -63,16 +70,20 @@ class Writer:
         if self._pid != os.getpid():
             return
         self._pid, done = None, self._orders + spools.DONE
-        with suppress(OSError), open(os.path.join(self.spool, spools.WRITER_LOCK), "rb") as life:
+        with (
+            suppress(OSError),
+            open(os.path.join(self.spool, spools.WRITER_LOCK), "rb") as life,
+            open(os.path.join(self.spool, spools.OUTPUT), "rb") as names,
+        ):
             os.rename(self._orders, done)
-            if not self._wait(life.fileno(), done):
-                warn(
-                    self.spool, f"the writer process is stalled; {self.output} is readable, but not finished"
-                )
+            has_answered = self._wait(life.fileno(), done)
+            self._output = output = spools.output_in(names) or self._output
+            if not has_answered:
+                warn(self.spool, f"the writer process is stalled; {output} is readable, but not finished")
             elif os.path.exists(done) and not any(map(spools.is_active, spools.clients(self.spool))):
-                warn(self.spool, f"the writer process ended early; finishing {self.output} from the journals")
-                subprocess.run(_command("recover", self.output), **_detached())
-        self.output = file_names.published(self.output, self._recording)
+                warn(self.spool, f"the writer process ended early; finishing {output} from the journals")
+                subprocess.run(_command(self.spool, "recover", output), **_detached())
+                self._output = spools.output_in(names) or output
 
     def _wait(self, life: int, done: str) -> bool:
         """Wait until the writer has ended or has released this client. Returns False if it has stalled."""
@@ -94,10 +105,11 @@ class Writer:
             file.write(json.dumps(order).encode() + b"\n")
 
 
-def start_writer(output: str | os.PathLike[str], *, chosen: bool = False) -> Writer:
+def start_writer(output: str | os.PathLike[str], *, chosen: bool = False, pid: int | None = None) -> Writer:
     """Record to `output`, moving an earlier recording aside. Raises OSError or ValueError with one line.
 
-    A default name is left to the program until the run ends, unless the user has `chosen` it.
+    A default name is left to the program until the run ends, unless the user has `chosen` it. `pid` is the
+    process to record, where that is running already and may have another temporary folder than ours.
 
     Ranks of one launch on one machine share a writer. While an unrelated run, or another machine, is
     recording to `output`, a name beside it is used.
@@ -107,24 +119,28 @@ def start_writer(output: str | os.PathLike[str], *, chosen: bool = False) -> Wri
     for needed in ("h5py", "psutil"):
         if importlib.util.find_spec(needed) is None:
             raise OSError(f"the writer process needs {needed}, which {sys.executable} does not have")
-    claimed = claim(os.fspath(output), chosen or os.fspath(output) not in file_names.DEFAULTS)
+    chosen = chosen or os.fspath(output) not in file_names.DEFAULTS
+    claimed = claim(os.fspath(output), chosen, pid or os.getpid())
     if claimed.notice:
         warn(None, claimed.notice)
-    if claimed.writer_lock is not None:
+    writer = Writer(claimed)
+    if (held := claimed.held) is not None:
         try:
+            follow = _command(writer.spool, "follow", claimed.output, chosen, held.folder)
             # Through a shell that ends at once, so that the writer is no child for the program to wait for.
-            command = ["/bin/sh", "-c", '"$@" &', "sh", *_command("follow", claimed.output)]
-            subprocess.run(command, pass_fds=[claimed.writer_lock], **_detached())
+            command = ["/bin/sh", "-c", '"$@" &', "sh", *follow]
+            subprocess.run(command, pass_fds=[held.folder, *held.locks], **_detached())
         except OSError:
             spools.remove(claimed.output, claimed.owner)
             raise
         finally:
-            os.close(claimed.writer_lock)
-    return Writer(claimed)
+            held.close()
+    return writer
 
 
-def _command(job: str, output: str) -> list[str]:
-    return [sys.executable, "-c", _BOOT, _PACKAGE, job, output]
+def _command(spool: str, job: str, output: str, chosen: bool = False, folder: int = -1) -> list[str]:
+    """Return the command that calls `writer.process.main`."""
+    return [sys.executable, "-c", _BOOT, _PACKAGE, spool, str(int(chosen)), str(folder), job, output]
 
 
 def _detached() -> dict[str, Any]:

@@ -37,3 +37,17 @@ def stack_of(frames: Iterable[FrameType]) -> Stack:
         frame_at(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
         for frame in islice(theirs, _DEEPEST)
     )
+
+
+def describe_failure(error: BaseException) -> str:
+    """Return the type of an error in the recorder, and our line that met it.
+
+    Its message is left out: torch prints the arguments of a call that it refuses, tensors and all.
+    """
+    place, entry = "", error.__traceback__
+    while entry is not None:
+        file = entry.tb_frame.f_code.co_filename
+        if file.startswith(OWN_FOLDER):
+            place = f" at {file.removeprefix(OWN_FOLDER)}:{entry.tb_lineno}"
+        entry = entry.tb_next
+    return type(error).__name__ + place

@@ -57,14 +57,6 @@ def publish(draft: str, output: str) -> str:
     raise FileExistsError(f"{output} and the names beside it are all in use")
 
 
-def published(output: str, recording: str) -> str:
-    """Where `publish` has put a recording. `output` if it is not finished yet."""
-    in_use = itertools.takewhile(
-        lambda name: os.path.lexists(name) or os.path.lexists(claim_of(name)), alternatives(output)
-    )
-    return next((name for name in itertools.chain([output], in_use) if is_recording(name, recording)), output)
-
-
 def gave_way(wanted: str, output: str) -> str:
     """The message that tells the user why the recording has another name."""
     return f"{wanted} is not memviewer's file and stays as it is; the recording goes to {output}"

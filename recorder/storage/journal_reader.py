@@ -58,9 +58,11 @@ class Member:
 
 
 class JournalReader:
-    def __init__(self, spool: str, before: Readable | None = None) -> None:
-        """`before` holds what an earlier writer has committed."""
-        self.spool = spool
+    def __init__(self, folders: list[str], before: Readable | None = None) -> None:
+        """The first of `folders` is the spool. `before` holds what an earlier writer has committed."""
+        self._folders = folders
+        self.last_step_at = 0.0
+        """When any process last ended a step."""
         self.batch = Batch(before)
         self.members: list[Member] = []
         self.present: dict[int, Member] = {}
@@ -100,7 +102,7 @@ class JournalReader:
                 opened, pid, segment, offset = positions[number]
                 self._journals[opened, pid], self._read_already[number] = member, (segment, offset)
                 member.journaled = True
-        ended, journals = set(endings["process"].tolist()), segments_in(self.spool)
+        ended, journals = set(endings["process"].tolist()), segments_in(self._folders)
         for number in self.present.keys() & ended - positions.keys():
             self.dismiss(self.members[number])
         for key, member in self._journals.items():
@@ -157,11 +159,11 @@ class JournalReader:
     def read_journals(self) -> bool:
         """Take in a few MiB of each journal, and say whether there is more already."""
         behind, self.read_at = False, time.time()
-        dropped = spools.dropped_rows(self.spool)
-        for key, numbers in segments_in(self.spool).items():
+        dropped = spools.dropped_rows(self._folders)
+        for key, numbers in segments_in(self._folders).items():
             member = self._journals.get(key) or self._open(key)
             if member.tail is None:
-                member.tail = Tail(self.spool, SegmentHeader(*key, numbers[0]))
+                member.tail = Tail(self._folders, SegmentHeader(*key, numbers[0]))
                 member.decoder = Decoder(self.batch)
                 self._catch_up(member, member.tail, numbers)
             tail = member.tail
@@ -220,6 +222,8 @@ class JournalReader:
         if "process" in (rows.dtype.names or ()):
             rows["process"] = member.number
         if name == "steps":
+            if rows["step"][-1] > member.last_step:  # The timer writes rows too.
+                self.last_step_at = max(self.last_step_at, rows["time"][-1])
             member.last_step, member.stepped = int(rows["step"][-1]), rows["time"][-1]
         elif name == "step_sources":
             member.restarted = rows["time"][-1]
@@ -244,12 +248,13 @@ class JournalReader:
     def remove_spent(self) -> None:
         """After a commit: remove the segments that it covers."""
         for segment in self._spent:
-            with suppress(OSError):
-                os.unlink(os.path.join(self.spool, segment.name))
-                member = self._journals[segment[:2]]
-                if member.tail and member.tail.segment == segment:
-                    del self._journals[segment[:2]]
-                    member.tail = member.decoder = None
+            for folder in self._folders:
+                with suppress(OSError):
+                    os.unlink(os.path.join(folder, segment.name))
+            member = self._journals.get(segment[:2])
+            if member and member.tail and member.tail.segment == segment and not member.tail.exists:
+                del self._journals[segment[:2]]
+                member.tail = member.decoder = None
         self._spent.clear()
 
     def read_orders(self, clients: list[str]) -> list[dict[str, Any]]:
@@ -259,7 +264,7 @@ class JournalReader:
             name = client.removesuffix(spools.DONE)
             with (
                 suppress(OSError, ValueError, RecursionError),
-                open(os.path.join(self.spool, client), "rb") as file,
+                open(os.path.join(self._folders[0], client), "rb") as file,
             ):
                 file.seek(self._order_offsets.get(name, 0))
                 while (line := file.readline(1 << 24)).endswith(b"\n"):

@@ -18,6 +18,7 @@ from . import commits
 from .rows import Rows, dtype
 
 _CHUNK_BYTES = 1 << 16
+_COPIED_ROWS = 1 << 16
 
 
 def create(path: str | io.RawIOBase, recording: str, **options: int) -> h5py.File:
@@ -36,12 +37,12 @@ def cause(error: Exception) -> str:
 
 
 class LiveFile:
-    """It is never closed: the finished file replaces it, and HDF5 crashes when closing on a full disk."""
-
-    def __init__(self, path: str, recording: str) -> None:
+    def __init__(self, path: str, recording: str, place: str, before: LiveFile | None = None) -> None:
+        """`place` tells the reader of a copy where the recording is. It starts with the rows of `before`."""
         draft = path + ".new"
         # A kill can cut a write short only between two pages, so no small structure may lie across two.
         self._file = create(draft, recording, alignment_threshold=1, alignment_interval=4096)
+        self._file.attrs["place"] = np.bytes_(os.fsencode(place))
         self._datasets = {
             name: self._file.create_dataset(
                 name, (0,), dtype(name), maxshape=(None,), chunks=(_CHUNK_BYTES // dtype(name).itemsize,)
@@ -59,7 +60,20 @@ class LiveFile:
         self._file.swmr_mode = True
         self._file.flush()
         self._descriptor = self._file.id.get_vfd_handle()
+        if before is not None:
+            self._take_over(before)
         os.rename(draft, path)
+
+    def _take_over(self, before: LiveFile) -> None:
+        # Readers go over to the file with the later commit.
+        self._commit = self._commit._replace(number=before._commit.number)
+        for name in STORED:
+            for start in range(0, before.length(name), _COPIED_ROWS):
+                self.commit({name: before.read(name, start, start + _COPIED_ROWS)})
+
+    def close(self) -> None:
+        """Only for a file that another has taken over from: HDF5 crashes when closing on a full disk."""
+        self._file.close()
 
     def commit(self, new: dict[str, Rows], *, last: bool = False) -> None:
         """Append rows, all or none."""

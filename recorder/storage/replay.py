@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import os
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -22,6 +23,7 @@ from .table_reader import StoredFile
 from .zooming import Zoomer
 
 _TOGETHER_SECONDS = 5.0
+_STILL_RECORDED = f"is still being recorded, or was by another job within {spools.SILENCE_SECONDS:.0f} s"
 
 
 class Remains:
@@ -49,24 +51,38 @@ class Remains:
         return joined(name, parts)
 
 
-def without_journals(stored: StoredFile) -> Remains:
+def without_journals(stored: StoredFile, output: str) -> Remains:
     """An unfinished file on its own. Nothing says how long the program went on after it."""
     remains, batch = Remains(stored), Batch(stored)
-    reason = "the file was not finished and its journals are not with it, so its end is missing"
+    ends = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(written_at(stored)))
+    reason = f"the file was not finished, and ends at {ends}; the rest is {rest_of(stored, output)}"
     batch.add("gaps", [{"process": -1, "probe": LOST_ROWS, "reason": reason}])
     remains.add(batch.take())
     return remains
 
 
+def written_at(stored: StoredFile) -> float:
+    """Return the Unix time of the last rows of an unfinished file."""
+    return max(stored.commit.nanoseconds / 1e9, 0.0) if stored.commit else 0.0
+
+
+def rest_of(stored: StoredFile, output: str) -> str:
+    """Return in words where the rows lie that an unfinished file lacks."""
+    owner = spools.read_owner(output)
+    if owner and owner.recording == stored.recording and owner.scratch:
+        return f"in {owner.host}:{owner.scratch}, if the job's temporary folder is still there"
+    return f"in {stored.place}" if stored.place else "with the file that this one was copied from"
+
+
 class Replay(Remains):
-    def __init__(self, stored: StoredFile | None, spool: str) -> None:
+    def __init__(self, stored: StoredFile | None, folders: list[str]) -> None:
         """`stored` is None when the writer died before it had made the file."""
         super().__init__(stored)
-        self._spool = spool
-        self._journals, self._zoomer = JournalReader(spool, stored), Zoomer(stored)
+        self._spool = spool = folders[0]
+        self._journals, self._zoomer = JournalReader(folders, stored), Zoomer(stored)
         self.live = True
         """Whether the program is still running."""
-        self._writer_seen = stored.commit.nanoseconds / 1e9 if stored and stored.commit else 0.0
+        self._writer_seen = written_at(stored) if stored else 0.0
         with suppress(OSError):
             self._writer_seen = self._writer_seen or os.stat(os.path.join(spool, spools.WRITER_LOCK)).st_mtime
         self.refresh()
@@ -110,13 +126,12 @@ def _runs(member: Member) -> bool:
     return member.tail is not None and not member.replaced and is_running(member.pid, member.born)
 
 
-def journals_of(output: str, stored: StoredFile | None) -> str | None:
-    """The spool of a recording that is not finished, if we can read it."""
+def journals_of(output: str, stored: StoredFile | None) -> list[str]:
+    """The folders with the journals of a recording that is not finished, as far as we can read them."""
     owner = spools.read_owner(output)
     if owner is None or (stored and stored.recording != owner.recording):
-        return None
-    spool = spools.spool_of(output, owner)
-    return spool if os.access(spool, os.R_OK | os.X_OK) else None
+        return []
+    return spools.journal_folders(output, owner)
 
 
 def is_unfinished(output: str) -> bool:
@@ -144,12 +159,13 @@ def recover(output: str, progress: Callable[[float], None] = lambda fraction: No
     try:
         recording = stored.recording if stored else owner.recording if owner else ""
         if spools.is_being_written(output, recording):
-            raise BadFile("is still being recorded")
-        spool = journals_of(output, stored)
-        folder = spools.claim_of(output) if spool else os.path.dirname(output)
+            raise BadFile(_STILL_RECORDED)
+        # Without the journals the claim stays, so that their machine can still add them.
+        has_journals = bool(journals_of(output, stored))
+        folder = spools.claim_of(output) if has_journals else os.path.dirname(output)
         draft = os.path.join(folder, f".recovered-{os.urandom(8).hex()}")
         if unfinished := stored is None or stored.commit is not None:
-            repack(_masked(_remains(stored, spool)), draft, recording, progress)
+            repack(_masked(_remains(stored, output)), draft, recording, progress)
     finally:
         if stored:
             stored.close()
@@ -157,8 +173,8 @@ def recover(output: str, progress: Callable[[float], None] = lambda fraction: No
         os.replace(draft, finished := output)
     elif unfinished:
         finished = publish(draft, output)
-    if owner and spool:
-        spools.remove(output, owner)
+    if owner and has_journals:
+        spools.remove(output, owner, finished)
     return finished
 
 
@@ -169,16 +185,17 @@ def _masked(tables: Readable) -> Overlay:
     return Overlay(tables, text_tables(texts))
 
 
-def _remains(stored: StoredFile | None, spool: str | None) -> Readable:
+def _remains(stored: StoredFile | None, output: str) -> Readable:
+    folders = journals_of(output, stored)
     if stored:
         stored.refresh()
         stored.verify(math.inf)
         if stored.commit and stored.commit.last:
             return stored
-        if not spool:
-            return without_journals(stored)
-    if not spool:
+        if not folders:
+            return without_journals(stored, output)
+    if not folders:
         raise BadFile("has neither rows nor journals on this machine")
-    if (replay := Replay(stored, spool)).live:
+    if (replay := Replay(stored, folders)).live:
         raise BadFile("is still being recorded")
     return replay

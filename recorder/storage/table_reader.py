@@ -73,6 +73,8 @@ class StoredFile:
                 f"has format version {version}, and this memviewer reads up to {VERSION}: upgrade it"
             )
         self.recording = bytes(safe_attribute(self._file, "recording") or b"").decode("ascii", "replace")
+        self.place = bytes(safe_attribute(self._file, "place") or b"").decode("utf-8", "replace")
+        """In a live file or a copy of one: the recording, as `host:path`."""
         self.status = os.fstat(self._file.id.get_vfd_handle())
         if (names := self._dataset(commits.NAMES)) is not None:
             self._names = [name.decode("ascii", "replace") for name in self._whole(names, "S", 1).tolist()]

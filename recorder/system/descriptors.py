@@ -134,7 +134,7 @@ class KeptFile:
         self.size = 0
         """Where the next write goes. The caller moves it on, so a write that is repeated does no harm."""
         self.mark = (1 << 30) + time.time_ns() % (1 << 29) * 2 + 1
-        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | _PRIVATE
+        flags = os.O_RDWR | os.O_CREAT | os.O_TRUNC | _PRIVATE
         if (descriptor := _open(path.encode(*_ENCODING), flags, 0o600)) < 0:
             raise _failure(ctypes.get_errno())
         self.descriptor = _moved_high(descriptor)
@@ -147,6 +147,12 @@ class KeptFile:
         """Raises OSError, with EBADF if the program has closed the descriptor."""
         if (written := _write(self.descriptor, self.mark, data, self.size)) < len(data):
             raise _failure(-written if written < 0 else errno.ENOSPC)
+
+    def read(self) -> bytes:
+        """Return all that was written, even if the file has been removed. Raises OSError as `write` does."""
+        if _seek(self.descriptor, 0, 1) != self.mark:
+            raise _failure(errno.EBADF)
+        return os.pread(self.descriptor, self.size, 0)
 
     def close(self) -> None:
         descriptor, self.descriptor = self.descriptor, -1

@@ -9,6 +9,8 @@ from itertools import islice
 from typing import Any
 
 from ..format import Frame
+from ..format.error_text import without_values
+from ..format.masking import masked, own_credentials
 from ..format.memory_errors import ON_CHIP, Match, classify
 from ..format.timeline import Ending
 from ..runtime.frames import OWN_FOLDER, frame_at
@@ -52,14 +54,14 @@ def _failure(error: BaseException) -> dict[str, Any]:
             return {"how": Ending.EXIT}
         return {
             "how": Ending.EXCEPTION,
-            "detail": _shortened(_text(error), _LONGEST_STORED),
+            "detail": _storable(error),
             "stack": _stack(error),
         }
     match, cause = min(matches, key=lambda pair: pair[0].probable)
     errors = [error] if cause is error else [error, cause]
     return {
         "how": Ending.EXCEPTION if match.probable or match.memory == ON_CHIP else Ending.OOM,
-        "detail": FOLLOWED.join(_shortened(_text(one), _LONGEST_STORED) for one in errors),
+        "detail": FOLLOWED.join(map(_storable, errors)),
         "source": match.source,
         "stack": _stack(*reversed(errors)),
     }
@@ -81,6 +83,13 @@ def _memory_error(error: BaseException) -> Match | None:
     if matches := classify(_text(error)):
         return matches[-1]
     return Match("python", False, "") if isinstance(error, MemoryError) else None
+
+
+def _storable(error: BaseException) -> str:
+    is_about_memory = _memory_error(error) is not None
+    return _shortened(
+        without_values(masked(_text(error), own_credentials()), is_about_memory), _LONGEST_STORED
+    )
 
 
 def _text(error: BaseException) -> str:

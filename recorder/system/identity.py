@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from ..format.source_text import command_without_literals
 from ..runtime.interruptions import reraise_if_interruption
 from ..runtime.unpatched import os
 from .cgroups import cpu_quota
@@ -72,7 +73,8 @@ def _number(variable: str) -> int | None:
 def facts() -> Iterator[tuple[str, str]]:
     import shlex
 
-    yield "command", shlex.join([os.path.basename(sys.executable), *sys.orig_argv[1:]])
+    options = command_without_literals(["python", *sys.orig_argv[1:]])[1:]
+    yield "command", shlex.join([os.path.basename(sys.executable), *options])
     yield "python", sys.version.split()[0]
     yield "platform", sys.platform
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

@@ -15,8 +15,6 @@ from ..journal.spool import claim_of, live_of
 from ..storage.file_names import publish
 from ..system.files import is_open_for_writing, rename_if_free
 
-LARGEST = 64 << 20
-"""A larger live file is no longer copied, and the last copy stays."""
 _BYTES_PER_SECOND = 8 << 20
 _SHARE_OF_AGE = 0.05
 """How far the copy may fall behind, as a share of the run so far."""
@@ -42,10 +40,9 @@ class Preview:
             return
         try:
             size = os.path.getsize(self._live)
-            self._soonest = now + size / _BYTES_PER_SECOND * (urgent or size <= LARGEST)
+            self._soonest = now + size / _BYTES_PER_SECOND
             self._due = max(now + (now - self._began) * _SHARE_OF_AGE, self._soonest)
-            too_large = size > LARGEST and not urgent
-            if self._shown and (too_large or shutil.disk_usage(self._live).free < _SPARE_DISK * size):
+            if self._shown and shutil.disk_usage(self._live).free < _SPARE_DISK * size:
                 return
             stamp = _stamp(shutil.copyfile(self._live, self._draft))
             if (self._shown is None or self.withdraw()) and rename_if_free(self._draft, self._output):
@@ -73,6 +70,12 @@ class Preview:
         os.unlink(self._taken)
         self._shown = None
         return True
+
+    def withdraw_from(self, claim: str) -> None:
+        """Remove the copy from a folder that was renamed, and now has the claim at the given path."""
+        self._output = os.path.join(os.path.dirname(claim), os.path.basename(self._output))
+        self._taken = os.path.join(claim, os.path.basename(self._taken))
+        self.withdraw()
 
     def _is_untouched(self, path: str) -> bool:
         return os.path.isfile(path) and not is_open_for_writing(path) and _stamp(path) == self._shown

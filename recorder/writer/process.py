@@ -10,15 +10,15 @@ import time
 from contextlib import suppress
 
 from ..journal import spool as spools
+from ..launch.output_name import claim_again
 from ..launch.writer_process import warn
-from ..storage.file_names import gave_way, publish
+from ..storage.file_names import gave_way
 from ..storage.journal_reader import JournalReader
-from ..storage.live import LiveFile, cause
-from ..storage.repack import repack
+from ..storage.live import cause
 from ..storage.replay import recover
 from ..storage.zooming import Zoomer
 from ..system.outside import lacks_bf16
-from .preview import Preview
+from .home import Home
 from .watching import Paced, Watcher
 
 TICK_SECONDS = 0.4
@@ -28,37 +28,33 @@ _ORPHAN_SECONDS = 2.0
 
 
 class RecordingWriter:
-    def __init__(self, output: str, owner: spools.Owner) -> None:
-        self._output, self._owner = output, owner
-        self._spool = spools.spool_of(output, owner)
-        self._folder = os.open(self._spool, os.O_RDONLY)
-        self._journals, self._zoomer = JournalReader(self._spool), Zoomer()
+    def __init__(self, spool: str, owner: spools.Owner, home: Home) -> None:
+        self._spool, self._owner, self._home = spool, owner, home
+        self._journals = JournalReader([spool, os.path.join(spool, spools.CLAIM_LINK)])
+        self._zoomer = Zoomer()
         self._watcher = Watcher(self._journals)
         facts = {"host": owner.host, "user": _user(), "spool": self._spool}
         self._journals.obey({"info": {**facts, "cpu_lacks_bf16": str(int(lacks_bf16()))}})
-        self._file = LiveFile(spools.live_of(output), owner.recording)
-        chosen = os.path.exists(os.path.join(spools.claim_of(output), spools.CHOSEN))
-        self._preview = Preview(output) if chosen else None
-        if self._preview:
-            self._preview.renew()
         self._show_life = Paced(self._touch)
 
     def follow(self) -> None:
         """Commit what arrives, until the run is over."""
         wanted = time.monotonic()
-        while True:
+        while spools.owner_of(self._spool) == self._owner:
             due = time.monotonic() + TICK_SECONDS
             clients = self._tick()
-            if self._preview:
-                self._preview.renew(urgent=signal.SIGTERM in signal.sigpending())
+            self._home.renew_copy(urgent=signal.SIGTERM in signal.sigpending())
             if self._journals.goes_on(clients):
                 wanted = time.monotonic()
+                self._home.keep(self._journals.last_step_at)
                 self._release(clients)
             else:
                 orphans = self._journals.present and not all(name.endswith(spools.DONE) for name in clients)
                 if not (orphans and time.monotonic() < wanted + _ORPHAN_SECONDS) and self._close_door():
                     return
             self._pause(due, clients)
+        self._journals.lose(None, "its temporary folder was removed during the run")
+        warn(None, f"recording has stopped, because {self._spool} was removed during the run")
 
     def _pause(self, due: float, clients: list[str]) -> None:
         """Sleep until the next tick, or until a client is done, since its program then waits for us."""
@@ -66,21 +62,14 @@ class RecordingWriter:
         while (left := due - time.monotonic()) > 0 and spools.clients(self._spool) == clients:
             time.sleep(min(left, TICK_SECONDS / 4))
 
-    def finish(self) -> str:
-        """Returns the name that the file got."""
+    def finish(self) -> None:
         self._tick(last=True)
-        draft = os.path.join(spools.claim_of(self._output), "finished")
-        repack(self._file, draft, self._owner.recording, lambda fraction: self._show_life(2.0))
-        if self._preview:
-            self._preview.withdraw()
-        name = publish(draft, self._output)
-        spools.remove(self._output, self._owner)
-        return name
+        name = self._home.publish(lambda fraction: self._show_life(2.0))
+        if name != self._home.output:
+            warn(None, gave_way(self._home.output, name))
 
     def _tick(self, *, last: bool = False) -> list[str]:
         """Returns the clients as they were before their orders and journals were read."""
-        if not os.path.samestat(os.fstat(self._folder), os.stat(self._spool)):
-            raise FileNotFoundError(self._spool)
         journals, clients = self._journals, spools.clients(self._spool)
         orders = journals.read_orders(clients)
         self._drain()
@@ -106,14 +95,17 @@ class RecordingWriter:
                 deadline = time.monotonic() + TICK_SECONDS
 
     def _commit(self, *, last: bool = False) -> None:
-        self._file.commit(self._zoomer.extended(self._journals.batch.take()), last=last)
+        self._home.file.commit(self._zoomer.extended(self._journals.batch.take()), last=last)
         self._journals.remove_spent()
         self._show_life(2.0)
 
     def _touch(self) -> None:
-        with suppress(OSError):
-            os.utime(self._spool)
-            os.utime(spools.claim_of(self._output))
+        """Show others that the writer lives, and keep the cleaners of old temporary files away."""
+        names = (spools.OWNER, spools.OUTPUT, spools.DOOR, spools.WRITER_LOCK, *spools.clients(self._spool))
+        files = (os.path.join(self._spool, name) for name in names)
+        for path in (spools.claim_of(self._home.output), self._spool, *files):
+            with suppress(OSError):
+                os.utime(path)
 
     def _release(self, clients: list[str]) -> None:
         """Release the clients that are done while others go on."""
@@ -137,7 +129,16 @@ def _user() -> str:
         return ""
 
 
-def main(job: str, output: str) -> None:
+def _recover(spool: str, owner: spools.Owner, output: str) -> None:
+    if spools.read_owner(output) != owner:  # It is gone, or it is another run's by now.
+        output, held = claim_again(output, owner)
+        held.close()
+    finished = recover(output) or output
+    if finished != output:
+        warn(None, gave_way(output, finished))
+
+
+def main(spool: str, chosen: str, folder: str, job: str, output: str) -> None:
     # A scheduler signals all processes of a job, and how the program ends is what we are here to record.
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
         signal.signal(getattr(signal, name), signal.SIG_IGN)
@@ -145,27 +146,18 @@ def main(job: str, output: str) -> None:
     signal.signal(signal.SIGIO, signal.SIG_IGN)  # see `is_open_for_writing`
     # It is the program's, and after a failed write h5py prints a traceback for each object that it frees.
     sys.stderr = None
-    owner, code = spools.read_owner(output), 1
+    code = 1
     try:
-        if job == "recover":
-            finished = recover(output) or output
-        elif owner:
-            recording = RecordingWriter(output, owner)
-            recording.follow()
-            finished = recording.finish()
+        if (owner := spools.owner_of(spool)) is None:
+            warn(None, f"nothing is recorded, because {spool} was removed")
+        elif job == "recover":
+            _recover(spool, owner, output)
         else:
-            raise FileNotFoundError(output)
-        if finished != output:
-            warn(None, gave_way(output, finished))
+            recording = RecordingWriter(spool, owner, Home(output, owner, chosen == "1", int(folder)))
+            recording.follow()
+            recording.finish()
         code = 0
     except Exception as error:
-        if (
-            owner
-            and spools.read_owner(output) == owner
-            and os.path.isdir(spool := spools.spool_of(output, owner))
-        ):
-            warn(spool, f"cannot write {output} ({cause(error)}). What is recorded stays readable.")
-        else:
-            warn(None, f"recording has stopped, because {spools.claim_of(output)} was removed during the run")
+        warn(spool, f"cannot write {output} ({cause(error)}). What is recorded stays readable.")
     finally:
         os._exit(code)  # after a failed write, HDF5 crashes in its exit handler

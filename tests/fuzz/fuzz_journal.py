@@ -27,7 +27,7 @@ def check(data):
     with tempfile.TemporaryDirectory() as spool, warnings.catch_warnings():
         warnings.simplefilter("error")  # the writer's would reach the user's terminal
         Path(spool, "1-999999999.0").write_bytes(first + b"".join(map(framing.framed, bodies)) + raw)
-        run = Run(Replay(None, spool), "fuzzed")
+        run = Run(Replay(None, [spool]), "fuzzed")
         assert run.tables.read("steps")[0]["rss"] == 7
         run.processes()
         for name, table in TABLES.items():

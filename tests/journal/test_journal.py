@@ -21,7 +21,7 @@ STACK = (Frame("model.py", 3, "forward", True), Frame("torch/nn.py", 9, "call", 
 
 
 def read(spool):
-    return Run(Replay(None, str(spool)), "journal")
+    return Run(Replay(None, [str(spool)]), "journal")
 
 
 @pytest.fixture

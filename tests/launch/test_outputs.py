@@ -9,7 +9,7 @@ import pytest
 
 from memviewer.store import open_run, open_runs
 from recorder.journal import Journal
-from recorder.launch import output_name
+from recorder.launch import folders, output_name
 from recorder.launch.writer_process import start_writer
 from recorder.system.files import is_on_network
 from tests.support.cli import ROOT, python, wait_until, write_script
@@ -73,7 +73,7 @@ def test_journals_stay_on_a_local_disk_when_the_output_is_on_the_network(tmp_pat
     (shared := tmp_path / "home dir").mkdir()
     mounts = tmp_path / "mounts"
     mounts.write_text(f"/dev/vda / ext4 rw 0 0\nfiler:/home {tmp_path}/home\\040dir nfs4 rw 0 0\n")
-    monkeypatch.setattr(output_name, "is_on_network", lambda folder: is_on_network(folder, str(mounts)))
+    monkeypatch.setattr(folders, "is_on_network", lambda folder: is_on_network(folder, str(mounts)))
     writer = start_writer(shared / "run.h5")
     journal = Journal(writer.spool, pytest.fail)
     journal.write({"steps": [{"step": 1, "rss": 7}]})
@@ -81,6 +81,7 @@ def test_journals_stay_on_a_local_disk_when_the_output_is_on_the_network(tmp_pat
     with open_run(writer.output) as run:
         wait_until(lambda: (run.refresh(), checked_steps(run))[1])
         assert run.live and not Path(writer.spool).is_relative_to(shared)
+    assert not list(shared.glob("run.h5.journal/*-*.0"))
     writer.finish()
     assert names(shared) == ["run.h5"] and not os.path.exists(writer.spool)
 

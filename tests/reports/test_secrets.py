@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 from pathlib import Path
 
 import h5py
@@ -10,7 +11,7 @@ import pytest
 from memviewer.store.local.recording import recover
 from recorder.storage import rows
 from tests.reports.test_sharing import everything_shared
-from tests.support.cli import Recording, python, record
+from tests.support.cli import Recording, memviewer, python, record
 from tests.support.synthetic import Synthetic
 
 SECRETS = {
@@ -129,3 +130,97 @@ def test_an_imported_snapshot_is_masked(cli):
     )
     cli("export", "in.json", "--format", "torch-snapshot", "-o", "out.pickle")
     assert found_in(text := Path("out.pickle").read_text("latin-1")) == [] and "load ***" in text
+
+
+IN_THE_SOURCE = '''
+    """A docstring with SECRET-docstring."""
+    import torch
+    from recorder import Recorder
+
+    def connect(*words): pass
+    cfg, history, recorder = {}, {"outputs": []}, Recorder().start()
+    for step in range(70):
+        password = cfg.get("password", "SECRET-default")
+        user, passwd = "bob", 'SECRET-pair'
+        API_KEYS = [b"SECRET-list", f"SECRET-formatted-{step}", """SECRET-first
+        SECRET-second"""]
+        history["outputs"].append(torch.ones(1 << 16, device="cpu") * len("SECRET-here"))  # SECRET-comment
+        connect("bob", "SECRET-\\"positional", cfg.get("outputs"), {"SECRET-key": 1}["SECRET-key"])
+        recorder.step()
+'''
+STORED_LINE = 'history["outputs"].append(torch.ones(1 << 16, device="cpu") * len("***"))'
+
+
+@pytest.fixture(scope="module")
+def unnamed(tmp_path_factory):
+    return record(tmp_path_factory.mktemp("unnamed"), IN_THE_SOURCE)
+
+
+def test_no_string_or_comment_of_the_source_is_stored_but_a_holders_key(unnamed):
+    text = stored_text(unnamed.path)
+    assert "SECRET" not in text and STORED_LINE in text
+    assert 'connect("***", "***", cfg.get("***"), {"***": 1}["***"])' in text
+
+
+def test_only_the_terminal_shows_the_real_line_and_only_while_the_file_is_unchanged(cli, unnamed):
+    assert "SECRET-here" in unnamed.done.stderr
+    assert unnamed.leaks[0]["sites"][0]["source"].strip() == STORED_LINE
+    cli("report", unnamed.path, "--html", "page.html")
+    shared = [cli("report", unnamed.path, form).out for form in ("--json", "--markdown")]
+    assert "SECRET" not in "".join([*shared, Path("page.html").read_text()])
+    unnamed.script.write_text(unnamed.script.read_text().replace("SECRET-here", "SECRET-edit"))
+    assert STORED_LINE in cli("report", unnamed.path).out
+
+
+def test_source_on_the_command_line_is_source_too(tmp_path):
+    memviewer("run", "--", sys.executable, "-u", "-c", "print('bob', 'SECRET')", cwd=tmp_path)
+    text = stored_text(tmp_path / "run.h5")
+    assert "SECRET" not in text and 'print("***", "***")' in text
+
+
+PRINTS_VALUES = """
+    import numpy, torch
+    from recorder import Recorder
+    from recorder.probes.base import Probe
+
+    weights = torch.full((4, 4), 0.3125 * 3)
+
+    class Rows(torch.utils.data.Dataset):
+        __len__ = lambda self: 1
+
+        def __getitem__(self, index):
+            names = numpy.array(["ali" + "ce", "SECRET"])
+            whole = (weights * 8000).long().tolist()
+            raise ValueError(f"bad row {names} {weights[0, 0].item()} {whole}\\n{weights}")
+
+    class Failing(Probe):
+        name = "failing"
+
+        def on_sample(self, sample):
+            torch._C._storage_Use_Count(weights)
+
+    import sys
+    sys._memviewer_session.add_probes([Failing])
+    Recorder().start().snapshot()
+    next(iter(torch.utils.data.DataLoader(Rows(), num_workers=1)))
+"""
+
+
+@pytest.mark.full
+def test_no_exception_brings_values_into_the_file(tmp_path):
+    recording = record(tmp_path, PRINTS_VALUES, code=1)
+    text = stored_text(recording.path)
+    assert all(value in recording.done.stderr for value in ("0.9375", "7500", "alice"))
+    assert not [value for value in ("0.9375", "7500,", "alice", "SECRET") if value in text]
+    assert "ValueError: bad row ***" in text
+    assert "failing" in [gap["probe"] for gap in recording.report["gaps"]]
+
+
+def test_anonymizing_an_older_file_drops_the_message_of_a_failed_probe(cli, tmp_path):
+    with Synthetic(tmp_path / "old.h5", True) as made:
+        made.add_process(0)
+        made.add_steps(1, 20)
+        reason = "TypeError: incompatible arguments. Invoked with: tensor([[0.9375, 0.9375]])"
+        made.batch.add("gaps", [{"process": 0, "probe": "holders", "reason": reason}])
+    text = everything_shared(cli, Recording(tmp_path / "old.h5", None, None), "--anonymize")
+    assert "TypeError" in text and "0.9375" not in text

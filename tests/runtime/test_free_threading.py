@@ -25,7 +25,7 @@ session.stop()
 @pytest.mark.parametrize("gil", [0, 1])
 def test_objects_are_searched_only_with_the_gil(tmp_path, gil):
     execute(PYTHON, "-B", "-c", PROGRAM, cwd=tmp_path, env={"PYTHONPATH": ROOT, "PYTHON_GIL": gil})
-    run = Run(Replay(None, str(tmp_path)), "journal")
+    run = Run(Replay(None, [str(tmp_path)]), "journal")
     assert run.processes()[0].steps == 20
     assert ("global kept" in map(run.text, run.table("holders")["path"])) == bool(gil)
     assert ("holders" in map(run.text, run.table("gaps")["probe"])) != bool(gil)

@@ -28,9 +28,9 @@ OTHERS = ["leaks_through_cycles", "steps_on_three_threads"]
 
 
 class Habits:
-    def __init__(self, folder):
+    def __init__(self, folder, module, names):
         self._folder = folder
-        self.errors = python("-m", "tests.runtime.habits", folder, *UNCHANGED, *OTHERS, cwd=ROOT).stderr
+        self.errors = python("-m", module, folder, *names, cwd=ROOT).stderr
 
     def result(self, name, kind):
         path = self._folder / name / kind / "result.json"
@@ -38,12 +38,12 @@ class Habits:
         return json.loads(path.read_text())
 
     def run(self, name):
-        return Run(Replay(None, str(self._folder / name / "recorded" / "spool")), name)
+        return Run(Replay(None, [str(self._folder / name / "recorded" / "spool")]), name)
 
 
 @pytest.fixture(scope="module")
 def habits(tmp_path_factory):
-    return Habits(tmp_path_factory.mktemp("habits"))
+    return Habits(tmp_path_factory.mktemp("habits"), "tests.runtime.habits", UNCHANGED + OTHERS)
 
 
 def labels(run):

@@ -12,6 +12,7 @@ import pytest
 from memviewer.analysis import overview
 from memviewer.store import open_run
 from memviewer.store.local.recording import recover
+from recorder.journal.spool import read_owner
 from tests.support.cli import MEMVIEWER, ROOT, environment, execute, wait_until, write_script
 from tests.support.journals import Loop, signal_writer
 from tests.support.synthetic import write_recording
@@ -48,6 +49,8 @@ def test_a_journal_that_ends_within_a_record_or_is_gone(tmp_path, damage):
         loop.advance()
     segments = sorted(tmp_path.glob("run.h5.journal/[0-9]*[0-9]"), key=lambda path: int(path.suffix[1:]))
     for segment in segments if damage is os.unlink else segments[-1:]:
+        if damage is os.unlink:
+            os.unlink(os.path.join(read_owner(str(output)).scratch, segment.name))
         damage(segment)
     assert_incomplete_for_good(output)
 

@@ -24,7 +24,7 @@ class Synthetic:
     def __init__(self, path, finished=True):
         self.path, self.finished = os.fspath(path), finished
         self.batch, self._zoomer = Batch(), Zoomer()
-        self._file = LiveFile(self.path, os.urandom(8).hex())
+        self._file = LiveFile(self.path, os.urandom(8).hex(), f"node:{self.path}")
 
     def commit(self):
         self._file.commit(self._zoomer.extended(self.batch.take()))

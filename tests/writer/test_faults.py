@@ -113,17 +113,6 @@ def test_finish_does_not_wait_for_ever_for_a_stalled_writer(tmp_path, monkeypatc
     assert [path.name for path in tmp_path.iterdir()] == ["run.h5"]
 
 
-def test_a_deleted_folder_stops_the_writer_and_not_the_program(tmp_path):
-    with Loop(output := tmp_path / "out" / "run.h5", pause=0.0001) as loop:
-        wait_until(output.exists)
-        shutil.rmtree(output.parent.rename(tmp_path / "gone"), ignore_errors=True)
-        wait_until(lambda: not writers_of(output))
-        loop.advance(2000)
-        (warning,) = loop.stop()
-    assert "was removed during the run" in warning
-    assert not output.parent.exists()
-
-
 def test_a_file_that_is_put_in_place_of_ours_keeps_the_name(tmp_path):
     with Loop(output := tmp_path / "run.h5") as loop:
         wait_until(output.exists)

@@ -1,4 +1,5 @@
 import itertools
+import os
 import signal
 
 import h5py
@@ -56,7 +57,7 @@ def test_a_killed_file_without_its_journals_says_so(tmp_path):
     kill_both(tmp_path / "run.h5")
     with open_run((tmp_path / "run.h5").rename(tmp_path / "copy.h5")) as run:
         checked_steps(run)
-        assert "journals are not here" in run.warnings[0]
+        assert run.warnings[0].endswith(f"ago. The rest is in {os.uname().nodename}:{tmp_path}/run.h5.")
 
 
 def test_a_live_recording_is_not_recovered(tmp_path):

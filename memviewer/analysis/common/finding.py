@@ -55,10 +55,17 @@ class Site:
     """The text of the line, where the recording has it."""
     guessed: bool = False
     """It was found by reading the source, and was not seen to run."""
+    real_source: str | None = field(default=None, compare=False, repr=False)
+    """The line on disk, with the strings that `source` lacks. For the terminal and the window alone."""
 
     @classmethod
     def at(cls, run: Run, frame: Frame, role: str = "made", guessed: bool = False) -> Site:
-        return cls(frame.file, frame.line, frame.function, role, frame.user, run.line(frame), guessed)
+        stored, real = run.line(frame), run.real_line(frame.file, frame.line)
+        return cls(frame.file, frame.line, frame.function, role, frame.user, stored, guessed, real)
+
+    def text(self, real: bool) -> str:
+        """Return the line as it is shown, or else the function's name. Only `real` may reveal a string."""
+        return ((real and self.real_source) or self.source or "").strip() or self.function
 
 
 class Share(NamedTuple):

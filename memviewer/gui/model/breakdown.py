@@ -55,7 +55,7 @@ def _section(group: Group, by: str) -> tuple[str, str]:
     """Its name, and the fainter text after that."""
     if by == "line":
         site = group.site
-        return (_place(group), (site.source or "").strip() or site.function) if site else (_NO_LINE, "")
+        return (_place(group), site.text(real=True)) if site else (_NO_LINE, "")
     return (group.category if by == "category" else group.folded or _NO_MODULE), ""
 
 

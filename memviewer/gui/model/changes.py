@@ -13,6 +13,7 @@ from memviewer.analysis.peak import Anatomy, anatomies, leading
 from memviewer.gui.model.rows import Row
 from memviewer.reports import peak
 from memviewer.store.core.run import Run
+from recorder.format.source_text import code_of
 
 
 def finding_row(number: int, change: FindingChange, pair: tuple[Run, Run]) -> Row:
@@ -43,10 +44,10 @@ def _line_changes(old: Anatomy, new: Anatomy) -> list[Change]:
     sizes, labels = (Counter[object](), Counter[object]()), {}
     for side, anatomy in zip(sizes, (old, new), strict=True):
         for share in anatomy.by_line:
-            site, text = share.site, (share.site.source or "").strip()
+            site, text = share.site, code_of(share.site.source or "")
             place = f"{PureWindowsPath(site.file).name}:{site.line}"
             side[key := (site.function, text or place)] += share.bytes
-            labels[key] = f"{place}  {text or site.function}"
+            labels[key] = f"{place}  {site.text(real=True)}"
     changes = (Change(new.device, label, sizes[0][key], sizes[1][key]) for key, label in labels.items())
     return sorted((change for change in changes if change.delta), key=lambda change: -abs(change.delta or 0))
 

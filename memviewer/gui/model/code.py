@@ -17,10 +17,13 @@ NO_PYTHON = "No line of Python, as in the backward pass on a GPU"
 def add_place(
     page: Page, run: Run, file: str, line: int, function: str, text: str | None, around: int
 ) -> None:
-    """Add a source line from the recording, since the file on this machine may have been edited since."""
+    """Add a source line: from the file on this machine, or from the recording if that has been edited."""
     editor = [] if file.startswith("<") else [Link("open in editor", file=(file, line))]
     page.paragraph(frame_label(Frame(file, line, function, True)), *editor)
-    page.source({**({line: text} if text else {}), **run.source(file)}, line, around)
+    lines = {**({line: text} if text else {}), **run.source(file)}
+    for number in lines.keys() & range(line - around, line + around + 1):
+        lines[number] = run.real_line(file, number) or lines[number]
+    page.source(lines, line, around)
 
 
 def add_stack(page: Page, run: Run, stack: Stack, heading: str, whole: bool = True) -> None:

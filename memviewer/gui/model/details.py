@@ -290,7 +290,7 @@ def _pin(page: Page, view: View, pick: PinPick) -> None:
 
 
 def _anatomy_notes(page: Page, anatomy: Anatomy) -> None:
-    for label, text in peak_rows(anatomy, ""):
+    for label, text in peak_rows(anatomy, "", real_lines=True):
         if label in ("what", "made of", "guessed", "note"):
             lead = {"made of": "Made of ", "guessed": "Guessed from the stacks: "}.get(label, "")
             page.paragraph(f"{lead}{text}{'.' * bool(lead)}", ink="muted" if label == "note" else "text")

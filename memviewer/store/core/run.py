@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from memviewer.common.errors import MemviewerError
+from memviewer.store.core import source_files
 from memviewer.store.core.index import BlockIndex
 from memviewer.store.core.restarts import Restarts
 from memviewer.store.core.series import Axis, Mask, RowRange, Series, Zoom
@@ -128,17 +129,23 @@ class Run:
     def source(self, file: str) -> dict[int, str]:
         """The recorded lines of a source file, by number."""
         lines = self.kept(self._source_lines, "sources").get(file, {})
-        return {line: self.text(text) for line, text in lines.items()}
+        return {line: self.text(text) for line, (text, _) in lines.items()}
 
     def line(self, frame: Frame) -> str | None:
         """The text of a frame's line, where it was recorded."""
-        text = self.kept(self._source_lines, "sources").get(frame.file, {}).get(frame.line)
-        return None if text is None else self.text(text)
+        row = self.kept(self._source_lines, "sources").get(frame.file, {}).get(frame.line)
+        return None if row is None else self.text(row[0])
 
-    def _source_lines(self) -> dict[str, dict[int, int]]:
-        files: dict[str, dict[int, int]] = {}
-        for file, line, text in self.tables.read("sources").tolist():
-            files.setdefault(self.text(file), {})[line] = text
+    def real_line(self, file: str, line: int) -> str | None:
+        """A recorded line with its strings, if the file is here and unchanged. It is not for sharing."""
+        row = self.kept(self._source_lines, "sources").get(file, {}).get(line)
+        return None if row is None else source_files.real_line(file, line, modified=row[1])
+
+    def _source_lines(self) -> dict[str, dict[int, tuple[int, int]]]:
+        """By file and line: the number of its text, and when the file was last changed."""
+        files: dict[str, dict[int, tuple[int, int]]] = {}
+        for file, line, text, modified in self.tables.read("sources").tolist():
+            files.setdefault(self.text(file), {})[line] = text, modified
         return files
 
     def info(self, process: int = -1) -> dict[str, str]:

@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from memviewer.common.errors import MemviewerError
+from memviewer.common.units import format_seconds
 from memviewer.store.core.cache import BlockCache
 from memviewer.store.core.tables import Progress, Rows
-from recorder.journal.spool import is_being_written, live_of, read_owner
+from recorder.journal.spool import is_being_written, live_of, read_output, read_owner, writer_is_alive
 from recorder.storage import replay
 from recorder.storage.file_names import is_recording
 from recorder.storage.live import cause
@@ -50,6 +51,7 @@ class RecordingTables:
             self._file = open_stored(self._path)
         owner = read_owner(self._path)
         self.identity = self._file.recording if self._file else owner.recording if owner else ""
+        self._spool = owner.scratch if owner and owner.recording == self.identity else ""
         try:
             self.refresh()
         except BaseException:
@@ -82,25 +84,44 @@ class RecordingTables:
                 return changed
             file = self._file
             if file and file.commit:
-                written = is_being_written(self._path, file.recording)  # first, so that no commit is missed
+                written = self._is_written()  # first, so that no commit is missed
                 changed = file.refresh()
                 if written and not file.commit.last:
-                    # Another user cannot enter the claim, and follows the copies that appear under the name.
-                    return changed or (not os.path.exists(live_of(self._path)) and self._take_newer(file))
-                if not self._take_newer(file):
+                    return self._follow(file) or changed
+                if not self._take_newer(file, self._path):
                     file.verify(_VERIFIED_BYTES)
+                self.warnings.clear()
             self.live = False
             if not self._file or (self._file.commit and not self._file.commit.last):
                 self._take_remains()
             return True
 
-    def _take_newer(self, old: StoredFile) -> bool:
-        """Go over to the file that has the name, if it has more of this recording. Row numbers stay."""
+    def _is_written(self) -> bool:
+        """The spool still tells when the program has removed the claim."""
+        return is_being_written(self._path, self.identity) or bool(
+            self._spool and writer_is_alive(self._spool)
+        )
+
+    def _follow(self, file: StoredFile) -> bool:
+        """Go over to the file that has the latest rows, and say whether that was another."""
+        if self._spool or os.path.exists(live_of(self._path)):
+            output = (self._spool and read_output(self._spool)) or self._path
+            return self._take_newer(file, live_of(output))
+        # Another user cannot enter the claim, and follows the copies that appear under the name.
+        is_newer = self._take_newer(file, self._path)
+        self.warnings[:] = [self._staleness(self._file or file)]
+        return is_newer
+
+    def _staleness(self, file: StoredFile) -> str:
+        age = format_seconds(max(time.time() - replay.written_at(file), 0.0))
+        rest = replay.rest_of(file, self._path)
+        return f"{self._name} has the rows of an unfinished recording up to {age} ago. The rest is {rest}."
+
+    def _take_newer(self, old: StoredFile, path: str) -> bool:
+        """Go over to the file at `path`, if it has more of this recording. Row numbers stay."""
         with suppress(OSError, BadFile):
-            if is_recording(self._path, old.recording) and not os.path.samestat(
-                os.stat(self._path), old.status
-            ):
-                new = StoredFile(self._path)
+            if not os.path.samestat(os.stat(path), old.status) and is_recording(path, old.recording):
+                new = StoredFile(path)
                 later = not new.commit or not old.commit or new.commit.number > old.commit.number
                 if later and new.recording == old.recording:
                     self._file = new
@@ -108,15 +129,16 @@ class RecordingTables:
         return self._file is not old
 
     def _take_remains(self) -> None:
-        if spool := journals_of(self._path, self._file):
-            self._remains = replayed = Replay(self._file, spool)
+        if folders := journals_of(self._path, self._file):
+            self._remains = replayed = Replay(self._file, folders)
             self.live = replayed.live
-            rest = "the rest was read from its journals"
-        else:
-            self._remains = without_journals(self._file) if self._file else None
-            rest = "its journals are not here"
-        advice = "" if self.live else " `memviewer recover` makes it a plain finished file."
-        self.warnings.append(f"The writing of {self._name} was cut short; {rest}.{advice}")
+            advice = "" if self.live else " `memviewer recover` makes it a plain finished file."
+            self.warnings.append(
+                f"The writing of {self._name} was cut short; the rest was read from its journals.{advice}"
+            )
+        elif self._file:
+            self._remains = without_journals(self._file, self._path)
+            self.warnings.append(self._staleness(self._file))
 
     def close(self) -> None:
         with self._lock:

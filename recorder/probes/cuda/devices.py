@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...format.caching import Settings
+from ...runtime.frames import describe_failure
 from ...runtime.interruptions import ignoring, reraise_if_interruption
 from ...runtime.isolation import unnoticed
 from ...runtime.patches import Announced, Patch, frame_evaluation, remove_all, uncompiled
@@ -45,7 +46,7 @@ def shielded(host: Host, name: str, function: Callable[..., None]) -> Callable[.
         except Exception as error:
             reraise_if_interruption(error)
             with ignoring(Exception):
-                host.gap(name, f"{type(error).__name__}: {error}")
+                host.gap(name, describe_failure(error))
         finally:
             set_evaluation(evaluation)
 
@@ -157,7 +158,7 @@ class CudaDevices(Probe):
             except RuntimeError as error:
                 reraise_if_interruption(error)
                 self._mute = True
-                self.host.gap(self.name, f"this allocator keeps no statistics ({error})")
+                self.host.gap(self.name, f"this allocator keeps no statistics ({describe_failure(error)})")
                 return
 
     def counters(self, index: int) -> Any:
