@@ -86,6 +86,8 @@ class RecordedSteps:
         self.run, self.place, ended = run, (self.process, self.device), process.ended
         self.step_count = process.steps
         traces = [_thinned(one, self.device) for one in by_process[process] if self.device in one.devices]
+        if not any(trace.rows["operation"].any() for trace in traces):
+            raise NotPredictable(f"{run.name} names no operators, without which sizes cannot be told apart")
         failure, stacks = self._failure(traces[-1]) if ended != Ending.EXIT else None, StackIndex(run)
         every = [Steps(one, self.device, stacks, failure if one is traces[-1] else None) for one in traces]
         self.failed = every[-1] if failure is not None else None

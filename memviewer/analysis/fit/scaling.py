@@ -52,6 +52,7 @@ def _with_powers_at(steps: Steps, batch: int) -> Rows:
     lasting = in_phase(blocks, None) | ((blocks["born"] < 0) & np.isinf(blocks["died"]))
     data = of_category(blocks, Category.INPUTS) & (lasting | ~has_rows)
     constant = ~passing | ((data | lasting) & ~whole_batch) | _other_batches(steps, blocks, batch)
+    constant |= steps.is_product_workspace(blocks)
     blocks["power"][constant] = CONSTANT
     _size_scratch(blocks, ~constant & (blocks["elements"] == 0), steps.parameters)
     casts = steps.named(blocks["kernel"], operators.CASTS) & (blocks["item_bytes"] == 2)

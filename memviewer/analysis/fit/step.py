@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 import numpy.typing as npt
 
+from memviewer.analysis.fit import operators
 from memviewer.analysis.peak.anatomy import Category, Content, StepPhase
 from memviewer.analysis.peak.blocks import CATEGORIES, CONTENTS, blocks_at, blocks_of
 from memviewer.analysis.peak.modules import Modules
@@ -159,7 +160,7 @@ class Steps:
             blocks[name] = rows[name]
         if self.failure is not None:
             self._describe_request(blocks[-1:], rows[-1:])
-        shaped = (rows["requested"] > 0) & (rows["item_bytes"] > 0)
+        shaped = (rows["requested"] > 0) & (rows["item_bytes"] > 0) & ~self.is_product_workspace(blocks)
         blocks["bytes"] = np.where(shaped, rows["requested"], rows["size"])[:, None]
         blocks["elements"] = np.where(shaped, rows["requested"] // np.maximum(rows["item_bytes"], 1), 0)
         freed = blocks["died"] < self.end
@@ -190,6 +191,10 @@ class Steps:
         asked = self.trace.rows["call"][moments]
         place = np.minimum(np.searchsorted(calls, asked), len(calls) - 1)
         return np.where(asked > 0, own[last[place]], moments)
+
+    def is_product_workspace(self, blocks: Rows) -> Mask:
+        """Mark the tensors of raw bytes that an older torch makes for cuBLASLt in each matrix product."""
+        return self.named(blocks["kernel"], operators.PRODUCTS) & (blocks["item_bytes"] == 1)
 
     @staticmethod
     def is_forward(blocks: Rows) -> Mask:
