@@ -3,9 +3,12 @@ PYTHON ?= python3
 VENV ?= .venv
 # Installed only into an environment that has no torch yet.
 TORCH ?= torch==2.13.0
-# The emulated driver needs a build for CUDA 13.
+# The emulated driver needs a build for CUDA 12 or 13.
 CUDA_VENV ?= .venv-cuda
 CUDA_TORCH ?= torch==2.14.1
+# For `make wheels`.
+PYTHONS ?= 3.10 3.11 3.12 3.13 3.14
+DIST ?= dist
 PYTEST_ARGS ?= -n 2 --dist loadfile
 
 BIN := $(abspath $(VENV))/bin
@@ -15,13 +18,14 @@ QT_PACKAGES := fonts-dejavu-core libdbus-1-3 libegl1 libfontconfig1 libgl1 libgl
 	libxcb-icccm4 libxcb-image0 libxcb-keysyms1 libxcb-randr0 libxcb-render-util0 libxcb-shape0 \
 	libxcb-xkb1 libxkbcommon-x11-0
 TEST_PACKAGES := gdb hdf5-tools
-FULL_PACKAGES := chromium git openssh-client openssh-server xauth xdotool xvfb
+FULL_PACKAGES := chromium git libmimalloc2.0 openssh-client openssh-server xauth xdotool xvfb
 GPU_MODULES := torch, h5py, numpy, psutil, rich, pynvml, pytest
 BUILD_INPUTS := pyproject.toml $(wildcard setup.py recorder/native/*.[ch])
 GPU_TESTS := -m "gpu and not slow and not sanitize" tests/gpu
 IN_CUDA_VENV := --no-print-directory VENV=$(CUDA_VENV) TORCH="$(CUDA_TORCH)"
 
-.PHONY: demo test test-full test-slow test-cuda test-gpu sanitize bench screenshots lint
+.PHONY: demo test test-full test-programs test-versions test-slow test-cuda test-gpu
+.PHONY: sanitize bench screenshots lint wheels
 .PHONY: qt packages bytecode torch cuda-torch cuda-venv
 # Each environment's installation builds the hook into this checkout, so two must not run at once.
 .NOTPARALLEL:
@@ -32,10 +36,19 @@ demo: $(VENV)/with-torch qt
 
 test: $(VENV)/with-test qt bytecode
 	@sh .ci/system-packages $(TEST_PACKAGES)
-	python -m pytest $(PYTEST_ARGS) -m "not full and not slow and not gpu and not sanitize"
+	python -m pytest $(PYTEST_ARGS) -m "not full and not programs and not slow and not gpu and not sanitize"
 
 test-full: $(VENV)/with-full packages bytecode
 	python -m pytest $(PYTEST_ARGS) -m "full and not slow and not gpu and not sanitize"
+
+test-programs: $(VENV)/with-test bytecode
+	@sh .ci/system-packages git
+	python -m pytest -n 2 -m programs
+
+# VERSIONS may name some of the environments in that script, and begin with --brief.
+test-versions: $(VENV)/with-test bytecode
+	@sh .ci/system-packages git
+	bash .ci/versions $(VERSIONS)
 
 test-slow: $(VENV)/with-full packages bytecode
 	python -m pytest -m "slow and not gpu and not sanitize"
@@ -62,6 +75,10 @@ bench: $(VENV)/with-full cuda-venv qt bytecode
 
 screenshots: $(VENV)/with-test cuda-venv qt
 	python assets/screenshots.py $(CUDA_VENV)/bin/python
+
+wheels: | $(VENV)/pyvenv.cfg
+	python -m pip install --quiet auditwheel build patchelf
+	bash .ci/wheels $(DIST) $(PYTHONS)
 
 lint: $(VENV)/with-lint
 	ruff check .

@@ -1,17 +1,18 @@
-"""Builds the allocation hook. It is optional: where it does not compile, installation goes on without it."""
+"""Builds the allocation hook. Where it does not compile, installation goes on, and `run` tries again."""
 
+import os
+import runpy
 import sys
-from glob import glob
 
 from setuptools import Extension, setup
 
+building = runpy.run_path("recorder/native/building.py")
 hook = Extension(
     "recorder.native._hook",
-    sources=sorted(glob("recorder/native/*.c")),
-    depends=sorted(glob("recorder/native/*.h")),
+    sources=[os.path.relpath(path) for path in building["sources"](".c")],
+    depends=[os.path.relpath(path) for path in building["sources"](".h")],
     libraries=["dl"],
-    # torch throws C++ exceptions through the hook's frames.
-    extra_compile_args=["-O2", "-fexceptions", "-fvisibility=hidden", "-fno-plt"],
+    extra_compile_args=building["compiler_flags"](),
     optional=True,
 )
 

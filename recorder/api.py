@@ -55,7 +55,8 @@ class Recorder:
             )
             # Registered first, so that it runs after the session's own last look.
             atexit.register(self.stop)
-            session.start(Options(self._writer.spool, self._trace_steps, self._dispatch_lines))
+            options = Options(self._writer.spool, self._trace_steps, self._dispatch_lines)
+            session.start(options, builds_hook=True)
         self._started = True
         return self
 

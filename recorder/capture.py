@@ -10,7 +10,7 @@ from typing import Any
 from .format import TABLES, Stack
 from .journal import Journal
 from .launch.options import Options
-from .probes.base import P, Probe, Row, Sample
+from .probes.base import Missing, P, Probe, Row, Sample
 from .probes.schedule import Schedule
 from .probes.sources import SourceLines
 from .runtime.collection import uncounted
@@ -139,7 +139,7 @@ class Capture:
     def failed(self, name: str, error: Exception) -> None:
         if self.closed:
             return  # Its probes were closed under this thread's feet.
-        reason = describe_failure(error)
+        reason = str(error) if isinstance(error, Missing) else describe_failure(error)
         warn(f"the {name} probe is switched off, and the run goes on ({reason})")
         self.gap(name, reason)
 

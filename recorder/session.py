@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from .capture import LAST_CHANCE
+from . import native
+from .capture import LAST_CHANCE, warn
 from .launch import environment
 from .launch.options import Options
 from .probes.base import Row
@@ -86,7 +87,9 @@ class Session(Stepping):
             self._hook_torch()  # Later, the program's first blocks would be missed.
 
     def _hook_torch(self) -> None:
-        self.describe([("torch", str(sys.modules["torch"].__version__))])
+        torch = sys.modules["torch"]
+        versions = {"torch": torch.__version__, "hip": torch.version.hip}
+        self.describe((name, str(version)) for name, version in versions.items() if version)
         self.add_probes(TORCH_PROBES)
         self.hooks = StepHooks(self._counter, self._imports, self.guard, self._before_backward, self.loop)
         self.hooks.install()
@@ -244,9 +247,14 @@ def current() -> Session | None:
     return getattr(sys, _SLOT, None)
 
 
-def start(options: Options) -> Session:
-    """Record this process and the Python processes that it starts from now on."""
+def start(options: Options, builds_hook: bool = False) -> Session:
+    """Record this process and the Python processes that it starts from now on.
+
+    `builds_hook` allows running a compiler, which the program would see as a child if it were at work.
+    """
     if (session := current()) is None:
+        if builds_hook and (trouble := native.prepare(options.spool)):
+            warn(trouble)
         options = options._replace(main_pid=options.main_pid or os.getpid())
         session = unnoticed(Session, options)
         try:

@@ -33,3 +33,10 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("../shared is absent")
     return SHARED
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_itemcollected(item):
+    """Under `--dist loadgroup`, a file stays on one worker with its fixtures. The programs share none."""
+    if item.config.getoption("loadgroup", False) and not item.get_closest_marker("programs"):
+        item.add_marker(pytest.mark.xdist_group(str(item.path.relative_to(item.config.rootpath))))

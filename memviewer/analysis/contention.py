@@ -20,6 +20,8 @@ _POINTS = 500
 _WAITING = 0.3
 """The part of its time that the main thread must wait for a core."""
 _BUSY_GPU = 80
+_SMALLEST_CONTEXT = 200 << 20
+"""Memory that no listed process accounts for is another program from this size on."""
 _LEAST_SWAP, _SWAP_SHARE = 64 << 20, 0.1
 # A stretch counts when it lasts a minute, or else a few seconds and a good part of the run.
 _LONG_SECONDS, _LEAST_SECONDS, _LEAST_PART = 60.0, 4.0, 0.2
@@ -109,24 +111,30 @@ def _swap(run: Run, process: Process) -> Iterator[tuple[Stretch, Finding]]:
 
 def _gpu(run: Run, process: Process) -> Iterator[tuple[Stretch, Finding]]:
     for device in run.keys("gpu_watch", process.index):
-        busy, others = (
+        busy, others, unlisted = (
             run.series("gpu_watch", column, process.index, device, points=_POINTS)
-            for column in ("utilization", "foreign_processes")
+            for column in ("utilization", "foreign_processes", "unlisted_bytes")
         )
         if not len(others.time):
             continue
         shared = np.interp(busy.time, others.time, others.low) >= 1
+        if len(unlisted.time):  # Newer drivers hide from a container all processes outside it.
+            shared |= np.interp(busy.time, unlisted.time, unlisted.low) >= _SMALLEST_CONTEXT
         if stretch := _stretch(busy, ((busy.low + busy.high) / 2 * shared)[1:], _BUSY_GPU):
             count = int(
-                _during(run, "gpu_watch", "foreign_processes", process, device, stretch).max(initial=1)
+                _during(run, "gpu_watch", "foreign_processes", process, device, stretch).max(initial=0)
             )
             company = f"{count} other process{'es' if count > 1 else ''}"
+            fix = "nvidia-smi lists them. Give each job a GPU of its own with CUDA_VISIBLE_DEVICES."
+            if not count:
+                hidden = _during(run, "gpu_watch", "unlisted_bytes", process, device, stretch).max(initial=0)
+                company = f"hidden processes that hold {format_bytes(hidden)}"
+                fix = "nvidia-smi on the host, outside this container, lists them. Ask for a GPU of your own."
             summary = (
                 f"{device} was {stretch.level:.0f}% busy and shared with {company} "
                 f"{_when(process, stretch)}. If they compute too, all take turns, and the wait shows in "
                 "lines that copy or read a result, such as .to(device) and .item()."
             )
-            fix = "nvidia-smi lists them. Give each job a GPU of its own with CUDA_VISIBLE_DEVICES."
             # One other process may well be an idle notebook, and NVML does not say who keeps the GPU busy.
             severity = Severity.WARNING if count > 1 else Severity.NOTE
             title = f"GPU shared with {company}"

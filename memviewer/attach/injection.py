@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from memviewer.attach import injectors, targets
 from memviewer.attach.payload import payload
 from memviewer.common.errors import MemviewerError
 from recorder.launch import control
+from recorder.native import building
 from recorder.system.lifetimes import is_running
 
 _LEAVING_SECONDS = 15.0
@@ -99,6 +101,7 @@ class Injection:
 
     def enter(self) -> None:
         """The recorder starts when the target's main thread next runs Python code."""
+        self._build_hook()
         self._invitation.touch(0o600)
         source = payload(self._spool)
         try:
@@ -108,6 +111,16 @@ class Injection:
                     injectors.by_gdb(self._process, source)
         except psutil.Error:
             raise MemviewerError(f"process {self._process.pid} has ended") from None
+
+    def _build_hook(self) -> None:
+        """Have the target's Python build it out here, where the compiler is no child of the target.
+
+        Under sudo that runs as the target's user, since `exec` drops the saved id of root.
+        """
+        with suppress(OSError, psutil.Error):
+            python = self._process.exe()
+            if os.path.basename(python).startswith("python"):
+                subprocess.run([python, "-I", building.__file__], capture_output=True)
 
     def has_started(self) -> bool:
         try:

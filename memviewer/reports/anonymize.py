@@ -20,6 +20,7 @@ from recorder.storage.rows import Overlay
 
 _SAFE_FACTS = re.compile(
     r"python|torch|cuda|memviewer|platform|cores|cpu_quota|cpu_lacks_bf16|like_runs|attach|detached"
+    r"|hip|tensors_outside_malloc"
     r"|env\.(PYTORCH_\w+|MALLOC_\w+|\w*(RANK|SIZE|THREADS))"
 )
 # Words of the format itself, which stay even for a user called `user` on a host called `main`.

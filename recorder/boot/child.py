@@ -17,4 +17,4 @@ def start_from_environment() -> None:
     if os.path.isdir(options.spool) and not any(helper in launch for helper in _HELPERS):
         from .. import session
 
-        session.start(options)
+        session.start(options, builds_hook=True)

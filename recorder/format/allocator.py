@@ -105,6 +105,11 @@ TABLES = (
             "Other processes that hold memory on the device, also those that only draw.",
         ),
         ("foreign_processes", "i4", "Those of them that compute and are not in this recording."),
+        (
+            "unlisted_bytes",
+            "i8",
+            "In use by processes that NVML does not list, as those of other containers.",
+        ),
         ("utilization", "i1", "Percent of the time that a kernel of any process was running."),
         ("delay", "f4", "Seconds from `time` until NVML had answered. The figures are from in between."),
         key=("process", "device"),

@@ -34,7 +34,7 @@ _SPECIFIC = (
     ("mps", r"mpsbackendoutofmemory"),
     ("mps", r"invalidbuffersize:[\d.]{1,20}[gt]i?b"),
     ("mps", r"commandbuffercallbackerroroutofmemory"),
-    ("nvml", r"nvml_success==rinternalassertfailedat.{0,200}cudacachingallocator"),
+    ("nvml", r"nvml_success==.{1,120}?internalassertfailedat.{0,200}cudacachingallocator"),
     ("driver", r"cuda(?:runtime|driver)?error(?:\(2\)|2)?:?outofmemory"),
     ("driver", r"cuda(?:errormemoryallocation|_error_out_of_memory)"),
     ("driver", r"hip(?:runtime)?error(?:\(\d{1,4}\))?:?outofmemory"),

@@ -3,6 +3,8 @@
 from .schema import PROCESS, STEP, TIME, TextEnum, table
 
 LONGEST_SOURCE_LINE = 400
+TENSORS_OUTSIDE_MALLOC = "tensors_outside_malloc"
+"""A key of `info`, in a process whose `heap_bytes` leave out its CPU tensors."""
 
 
 class Ending(TextEnum):

@@ -5,12 +5,15 @@ from __future__ import annotations
 import os
 import struct
 import sys
+from contextlib import suppress
+from importlib.util import find_spec
 from typing import Any
 
 from ..format import Stack
 from ..runtime.frames import OWN_FOLDER, frame_at
 from ..runtime.interruptions import reraise_if_interruption
 from ..runtime.unpatched import interpreter
+from . import building
 
 SWITCH = "MEMVIEWER_NO_HOOK"
 MOST_BLOCKS = 1 << 24
@@ -28,16 +31,51 @@ class Unavailable(Exception):
     """The message says why there is no hook."""
 
 
+def _is_switched_off() -> bool:
+    return os.environ.get(SWITCH, "0") not in ("", "0")
+
+
+def _is_built() -> bool:
+    return any(os.path.exists(os.path.join(folder, building.FILE_NAME)) for folder in __path__)
+
+
+if sys.platform == "linux" and not _is_built():
+    __path__.extend(building.built_elsewhere())
+
+
+def prepare(spool: str) -> str | None:
+    """Build the hook if this Python has torch and no hook. Call it before the program's own code runs.
+
+    Returns what the user should be told if that fails, once for each Python of a recording.
+    """
+    if sys.platform != "linux" or _is_switched_off() or _is_built():
+        return None
+    given_up = os.path.join(spool, f"no-{building.FILE_NAME}")
+    if os.path.exists(given_up) or ("torch" not in sys.modules and find_spec("torch") is None):
+        return None
+    try:
+        try:
+            building.build(folder := building.cache_folder())
+        except OSError:  # as in a container whose user has no home
+            building.build(folder := os.path.join(spool, os.path.basename(folder)))
+    except (building.CannotBuild, OSError) as reason:
+        with suppress(OSError), open(given_up, "x"):
+            lost = "so no peak, no `fit` and no allocation lines"
+            return f"there is no allocation hook for Python {building.PYTHON}, {lost}: {reason}"
+    else:
+        __path__.append(folder)
+    return None
+
+
 def install() -> tuple[Any, int]:
     """Hook the torch that the program has imported. Gives the `_hook` module and its clock."""
-    if os.environ.get(SWITCH, "0") not in ("", "0"):
+    if _is_switched_off():
         raise Unavailable(f"{SWITCH} is set")
     try:
         from . import _hook
     except ImportError as error:
         reraise_if_interruption(error)
-        version = "{}.{}".format(*sys.version_info)
-        raise Unavailable(f"it was not built for Python {version} on this platform") from None
+        raise Unavailable(f"it was not built for Python {building.PYTHON} on this platform") from None
     try:
         clock = _hook.install(MOST_BLOCKS, MOST_STACKS)
         _test(_hook)

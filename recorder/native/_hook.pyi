@@ -47,8 +47,9 @@ def collections() -> list[tuple[int, int, int]]:
 def write_if_marked(descriptor: int, mark: int, data: bytes, offset: int) -> int:
     """As in `system.descriptors`."""
 
-def open_steps(module: type, optimizer: type, tensor: type, address_of: object, /) -> bool:
-    """Begin to remember large blocks for traces of steps. False if this torch lacks what that takes."""
+def open_steps(module: type, optimizer: type, tensor: type, address_of: object, guard: type, /) -> bool:
+    """Begin to remember large blocks for traces of steps. False if this torch lacks what that takes.
+    `address_of` is `_data_address`, where torch has it, and `guard` is `DisableTorchFunction`."""
 
 def close_steps() -> None: ...
 def begin_trace(allowance: int, /) -> None:
@@ -109,3 +110,9 @@ def stop_fast_path() -> tuple[int, int]: ...
 def fast_steps() -> tuple[int, float]: ...
 def take_gpu_levels(index: int, restart: bool, /) -> tuple[int, int, int, int]:
     """Allocated and reserved bytes at the GPU's last block, and the peaks of both since the last restart."""
+
+def follows_operators() -> bool:
+    """Whether traces name the operator and the autograd node of each allocation. Ask after `open_steps`."""
+
+DIGEST: str
+"""Of the source that it was built from."""

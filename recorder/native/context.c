@@ -64,13 +64,14 @@ static struct {
     const void *(*tracing_state)(void);
     bool (*grad_is_enabled)(void);
     bool (*autocast_is_enabled)(int8_t device_type);
+    bool (*cpu_autocast_is_enabled)(void), (*cuda_autocast_is_enabled)(void); /* instead, up to torch 2.3 */
     int (*graph_task)(void);
     uint64_t (*next_sequence)(void);
     uint64_t (*thread_id)(void);
     const char *(*record_name)(const void *);
 } torch;
 static PyTypeObject *module_class, *optimizer_class, *tensor_class;
-static PyObject *storage_address, *self_name, *forward_name, *call_name;
+static PyObject *storage_address, *without_modes, *self_name, *forward_name, *call_name;
 
 /* Shapes: torch works out a storage's size just before it allocates one. */
 
@@ -147,11 +148,13 @@ static void find_module(StepEvent *event) {
     event->module = (int32_t)number;
 }
 
+static bool in_autocast(void) {
+    if (torch.autocast_is_enabled) return torch.autocast_is_enabled(0) || torch.autocast_is_enabled(1);
+    return torch.cpu_autocast_is_enabled() || torch.cuda_autocast_is_enabled();
+}
+
 static int8_t modes(void) {
-    int8_t flags = torch.grad_is_enabled() ? GRAD_ENABLED : 0;
-    if (torch.autocast_is_enabled && (torch.autocast_is_enabled(0) || torch.autocast_is_enabled(1)))
-        flags |= AUTOCAST_ENABLED;
-    return flags;
+    return (torch.grad_is_enabled() ? GRAD_ENABLED : 0) | (in_autocast() ? AUTOCAST_ENABLED : 0);
 }
 
 static Thread *traced_thread(void) {
@@ -194,10 +197,27 @@ void context_describe(StepEvent *event) {
 
 /* Entries of modules: `Module._call_impl` begins by asking for the state of `torch.jit.trace`. */
 
+static PyObject *address_of_storage(PyObject *tensor) {
+    if (storage_address != Py_None) return PyObject_CallOneArg(storage_address, tensor);
+    /* An older torch gives it only through methods, which the program's function modes would see. */
+    PyObject *guard = PyObject_CallNoArgs(without_modes), *address = NULL;
+    PyObject *entered = guard ? PyObject_CallMethod(guard, "__enter__", NULL) : NULL;
+    if (entered) {
+        PyObject *storage = PyObject_CallMethod(tensor, "untyped_storage", NULL);
+        if (storage) address = PyObject_CallMethod(storage, "data_ptr", NULL);
+        Py_XDECREF(storage);
+        PyErr_Clear();
+        Py_XDECREF(PyObject_CallMethod(guard, "__exit__", NULL));
+    }
+    Py_XDECREF(entered);
+    Py_XDECREF(guard);
+    return address;
+}
+
 static int gather_inputs(PyObject *value, uint64_t *addresses, int count, int depth) {
     if (!value || count == MOST_INPUTS) return count;
     if (Py_IS_TYPE(value, tensor_class)) {
-        PyObject *address = PyObject_CallOneArg(storage_address, value);
+        PyObject *address = address_of_storage(value);
         if (address && PyLong_Check(address) && (addresses[count] = PyLong_AsUnsignedLongLongMask(address))) count++;
         Py_XDECREF(address);
         PyErr_Clear(); /* A sparse tensor has no storage. */
@@ -220,7 +240,7 @@ static void note_entry(void) {
     if (frame_code(frame)->co_nlocals < 3) return; /* self, args and kwargs */
     uint64_t addresses[MOST_INPUTS];
     int count = 0;
-    for (int local = 1; local <= 2 && storage_address != Py_None; local++)
+    for (int local = 1; local <= 2; local++)
         count = gather_inputs(frame_local(frame, local), addresses, count, 3);
     hook_lock();
     if (step_log_is_tracing()) {
@@ -249,8 +269,7 @@ static const void *hooked_tracing_state(void) {
 enum { OPERATOR_SCOPE, NODE_SCOPE, OTHER_SCOPE };
 
 typedef struct {
-    /* It returns a std::unique_ptr, which x86-64 passes back through a first argument. */
-    void *(*start)(void **result, const void *record);
+    void (*start)(void); /* see START_CALLBACK */
     void (*end)(const void *record, void *context);
     double probability;
     bool scopes_and_needs[40];
@@ -269,11 +288,29 @@ static bool only_allocates(const char *name) {
            starts_with(name, "aten::resize_");
 }
 
-static void *start_operator(void **result, const void *record) {
-    *result = NULL;
-    if (!step_log_is_tracing()) return result;
+/* A start callback returns an empty std::unique_ptr, for which its caller passes a place. C has no type that
+ * is as small and is returned in that way, so each architecture's convention is spelled out. */
+#ifdef __aarch64__
+#define START_CALLBACK(name, body)                                                   \
+    __attribute__((visibility("hidden"))) void name(void);                           \
+    __asm__(".pushsection .text\n.balign 4\n.globl " #name "\n.hidden " #name "\n"   \
+            ".type " #name ", %function\n" #name ":\n"                               \
+            "hint 34\n" /* a landing pad, where branch targets are checked */        \
+            "str xzr, [x8]\n"                                                        \
+            "b " #body "\n.popsection");
+#else
+#define START_CALLBACK(name, body)                         \
+    static void *name(void **result, const void *record) { \
+        *result = NULL;                                    \
+        body(record);                                      \
+        return result;                                     \
+    }
+#endif
+
+static __attribute__((used)) void note_operator(const void *record) {
+    if (!step_log_is_tracing()) return;
     const char *name = torch.record_name(record);
-    if (starts_with(name, "autograd::engine")) return result;
+    if (starts_with(name, "autograd::engine")) return;
     hook_lock();
     Thread *thread = step_log_is_tracing() ? traced_thread() : NULL;
     if (thread && thread->depth < DEEPEST_OPERATOR) {
@@ -293,11 +330,9 @@ static void *start_operator(void **result, const void *record) {
         thread->shape_bytes = 0;
     }
     hook_unlock();
-    return result;
 }
 
-static void *start_node(void **result, const void *record) {
-    *result = NULL;
+static __attribute__((used)) void note_node(const void *record) {
     hook_lock();
     if (step_log_is_tracing()) {
         Thread *thread = traced_thread();
@@ -307,8 +342,10 @@ static void *start_node(void **result, const void *record) {
         if (thread->depth < DEEPEST_OPERATOR) thread->operators[thread->depth++] = (Operator){.record = record};
     }
     hook_unlock();
-    return result;
 }
+
+START_CALLBACK(start_operator, note_operator)
+START_CALLBACK(start_node, note_node)
 
 static void end_record(const void *record, void *unused) {
     Thread *thread = &this_thread;
@@ -336,7 +373,7 @@ static void end_record(const void *record, void *unused) {
 void context_follow_operators(bool follow) {
     if (!sequence_word || follow == (handles[OPERATOR_SCOPE] != 0)) return;
     for (int scope = OPERATOR_SCOPE; scope <= NODE_SCOPE; scope++) {
-        Callback callback = {scope == NODE_SCOPE ? start_node : start_operator, end_record, 1.0};
+        Callback callback = {(void (*)(void))(scope == NODE_SCOPE ? start_node : start_operator), end_record, 1.0};
         callback.scopes_and_needs[scope] = true;
         if (!follow) remove_callback(handles[scope]);
         handles[scope] = follow ? add_callback(callback) : 0;
@@ -346,7 +383,6 @@ void context_follow_operators(bool follow) {
 /* Its members move between versions. In a new one the sequence number and the debug handle alone are -1,
  * and the thread lies three words before the handle. */
 static void find_record_layout(void) {
-#ifdef __x86_64__
     void (*construct)(void *, uint8_t) = patch_find("_ZN2at14RecordFunctionC1ENS_11RecordScopeE");
     void (*destroy)(void *) = patch_find("_ZN2at14RecordFunctionD1Ev");
     add_callback = patch_find("_ZN2at17addGlobalCallbackENS_22RecordFunctionCallbackE");
@@ -360,8 +396,9 @@ static void find_record_layout(void) {
         if (record[at] == -1 && count++ < 2) places[count - 1] = at;
     destroy(record);
     if (count == 2 && places[1] > places[0] + 3) sequence_word = places[0], thread_word = places[1] - 3;
-#endif
 }
+
+bool context_knows_operators(void) { return sequence_word != 0; }
 
 static void patch_all(bool ours) {
     if (torch.contiguous_bytes)
@@ -372,13 +409,16 @@ static void patch_all(bool ours) {
         patch_slots(BINDINGS, TRACING_STATE, ours ? hooked_tracing_state : torch.tracing_state);
 }
 
-bool context_open(PyObject *module_type, PyObject *optimizer_type, PyObject *tensor_type, PyObject *address_of) {
+bool context_open(PyObject *module_type, PyObject *optimizer_type, PyObject *tensor_type, PyObject *address_of,
+                  PyObject *guard_type) {
     if (!module_class) {
         torch.contiguous_bytes = patch_find(CONTIGUOUS_BYTES);
         torch.strided_bytes = patch_find(STRIDED_BYTES);
         torch.tracing_state = patch_find(TRACING_STATE);
         torch.grad_is_enabled = patch_find("_ZN3c108GradMode10is_enabledEv");
         torch.autocast_is_enabled = patch_find("_ZN2at8autocast19is_autocast_enabledEN3c1010DeviceTypeE");
+        torch.cpu_autocast_is_enabled = patch_find("_ZN2at8autocast14is_cpu_enabledEv");
+        torch.cuda_autocast_is_enabled = patch_find("_ZN2at8autocast10is_enabledEv");
         torch.graph_task = patch_find("_ZN5torch8autograd25get_current_graph_task_idEv");
         torch.next_sequence = patch_find("_ZN2at15sequence_number4peekEv");
         torch.thread_id = patch_find("_ZN2at14RecordFunction15currentThreadIdEv");
@@ -387,10 +427,13 @@ bool context_open(PyObject *module_type, PyObject *optimizer_type, PyObject *ten
         forward_name = PyUnicode_InternFromString("forward");
         call_name = PyUnicode_InternFromString("_call_impl");
         if (!torch.grad_is_enabled || !torch.graph_task || !self_name || !forward_name || !call_name) return false;
+        if (!torch.autocast_is_enabled && !(torch.cpu_autocast_is_enabled && torch.cuda_autocast_is_enabled))
+            return false;
         find_record_layout();
         optimizer_class = (PyTypeObject *)Py_NewRef(optimizer_type);
         tensor_class = (PyTypeObject *)Py_NewRef(tensor_type);
         storage_address = Py_NewRef(address_of);
+        without_modes = Py_NewRef(guard_type);
         module_class = (PyTypeObject *)Py_NewRef(module_type);
     }
     patch_all(true);

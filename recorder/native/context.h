@@ -7,9 +7,14 @@
 
 #include "step_log.h"
 
-/* These two need the GIL, and not the lock. `address_of` gives a tensor's storage address, or is None. */
-bool context_open(PyObject *module_type, PyObject *optimizer_type, PyObject *tensor_type, PyObject *address_of);
+/* These two need the GIL, and not the lock. `address_of` gives a tensor's storage address, or is None.
+ * `guard_type` is torch's DisableTorchFunction. */
+bool context_open(PyObject *module_type, PyObject *optimizer_type, PyObject *tensor_type, PyObject *address_of,
+                  PyObject *guard_type);
 void context_close(void);
+
+/* False where this torch lacks the callbacks for them, or lays out its records in an unknown way. */
+bool context_knows_operators(void);
 
 /* The rest need the lock. */
 

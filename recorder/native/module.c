@@ -265,7 +265,11 @@ static PyMethodDef functions[] = {
     {NULL},
 };
 
-static PyModuleDef_Slot slots[] = {{Py_mod_exec, step_functions_add}, {Py_mod_exec, fast_path_add}, {0}};
+/* building.py looks for it in the file, to tell whether a build is of the source that it has. */
+static int digest_add(PyObject *module) { return PyModule_AddStringConstant(module, "DIGEST", SOURCE_DIGEST); }
+
+static PyModuleDef_Slot slots[] = {
+    {Py_mod_exec, step_functions_add}, {Py_mod_exec, fast_path_add}, {Py_mod_exec, digest_add}, {0}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_hook", .m_methods = functions, .m_slots = slots};
 
 PyMODINIT_FUNC PyInit__hook(void) { return PyModuleDef_Init(&definition); }

@@ -14,14 +14,19 @@ static StepLog copy_of_log(void) {
 }
 
 static PyObject *open_steps(PyObject *module, PyObject *args) {
-    PyObject *modules, *optimizers, *tensors, *address_of;
+    PyObject *modules, *optimizers, *tensors, *address_of, *guard;
     PyTypeObject *type = &PyType_Type;
-    if (!PyArg_ParseTuple(args, "O!O!O!O", type, &modules, type, &optimizers, type, &tensors, &address_of))
+    if (!PyArg_ParseTuple(args, "O!O!O!OO", type, &modules, type, &optimizers, type, &tensors, &address_of, &guard))
         return NULL;
-    if (hook.installed && context_open(modules, optimizers, tensors, address_of) && step_log_open()) Py_RETURN_TRUE;
+    if (hook.installed && context_open(modules, optimizers, tensors, address_of, guard) && step_log_open())
+        Py_RETURN_TRUE;
     step_log_close();
     PyErr_Clear();
     Py_RETURN_FALSE;
+}
+
+static PyObject *follows_operators(PyObject *module, PyObject *unused) {
+    return PyBool_FromLong(context_knows_operators());
 }
 
 static PyObject *close_steps(PyObject *module, PyObject *unused) {
@@ -256,6 +261,7 @@ static PyObject *instances(PyObject *module, PyObject *args) {
 
 static PyMethodDef functions[] = {
     {"open_steps", open_steps, METH_VARARGS},
+    {"follows_operators", follows_operators, METH_NOARGS},
     {"close_steps", close_steps, METH_NOARGS},
     {"begin_trace", begin_trace, METH_VARARGS},
     {"await_trace", await_trace, METH_VARARGS},

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
+from functools import cache, partial
 from typing import Any, ClassVar
 
 from .. import native
 from ..format import UNKNOWN
 from ..format.objects import CATEGORIES
+from ..format.timeline import TENSORS_OUTSIDE_MALLOC
 from ..runtime.unpatched import time
+from ..system.memory import heap_lacks
 from .base import Host, Origin, Probe, Sample
 
 _BUSY = 10_000
@@ -38,6 +41,8 @@ class Allocations(Probe):
         except native.Unavailable as why:
             host.gap(self.name, f"no allocation hook, so no lines for CPU tensors: {why}")
             return
+        if _has_own_allocator():
+            host.write("info", {"key": TENSORS_OUTSIDE_MALLOC, "value": "1"})
         if not host.forked:
             Allocations.older = 0 if getattr(sys.modules["torch"].__spec__, "_initializing", False) else None
         self.stacks = native.Stacks(self.hook)
@@ -136,6 +141,12 @@ class Allocations(Probe):
         hook, self.hook = self.hook, None
         if hook:
             hook.remove()
+
+
+@cache
+def _has_own_allocator() -> bool:
+    """Return whether torch takes CPU tensors from elsewhere than malloc, as from mimalloc on AArch64."""
+    return heap_lacks(partial(sys.modules["torch"].UntypedStorage, device="cpu"))
 
 
 def live_on_cpu(host: Host) -> int | None:

@@ -16,6 +16,10 @@ Row = Mapping[str, Any]
 P = TypeVar("P", bound="Probe")
 
 
+class Missing(Exception):
+    """A probe lacks something that it needs. The message is the recorder's own, and is shown and stored."""
+
+
 class Origin(NamedTuple):
     """Where and when a block was allocated."""
 

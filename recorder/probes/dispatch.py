@@ -6,6 +6,7 @@ for a few gradients, such as that of `prod`.
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..format import Stack
 from ..runtime.frames import stack_of
 from ..runtime.interruptions import reraise_if_interruption
 from ..runtime.isolation import callers
+from ..runtime.patches import Patch, remove_all
 from ..runtime.unpatched import get_ident, interpreter
 from .allocations import Allocations
 from .base import Host, Origin, Probe
@@ -36,6 +38,7 @@ class DispatchLines(Probe):
         self._makes: dict[Any, bool] = {}
         self._prune_at = _FEWEST_PRUNED
         self._failure: Exception | None = None
+        self._patches: list[Patch] = []
         allocations = host.find(Allocations)
         if host.options.dispatch_lines and not (allocations and allocations.hook):
             from torch.multiprocessing.reductions import StorageWeakRef
@@ -43,6 +46,22 @@ class DispatchLines(Probe):
             self._weak: Any = StorageWeakRef
             self._mode = _mode_for(self)
             self._switch(on=True)
+            if not hasattr(type(self._mode).__base__, "ignore_compile_internals"):
+                self._leave_before_compiling()
+
+    def _leave_before_compiling(self) -> None:
+        """An older torch runs compiled functions eagerly under any mode."""
+        original = self._torch.compile
+
+        @functools.wraps(original)
+        def compile(*args: Any, **kwargs: Any) -> Any:
+            if self._mode:
+                self._switch(on=False)
+                self._mode = None
+                self.host.gap(self.name, "this torch cannot compile under a dispatch mode, so lines end here")
+            return original(*args, **kwargs)
+
+        self._patches.append(Patch(self._torch, "compile", compile))
 
     def is_idle(self) -> bool:
         return not self._mode
@@ -112,6 +131,7 @@ class DispatchLines(Probe):
             self._switch(on=False)
         self._mode = None
         self._known.clear()
+        remove_all(self._patches)
 
 
 def _makes_storages(operation: Any) -> bool:

@@ -10,7 +10,7 @@ from ..format import Stack
 from ..runtime.frames import OWN_FOLDER, frame_at
 from ..runtime.unpatched import os, threads, time
 from ..system.descriptors import exists
-from .base import Host, Probe
+from .base import Host, Missing, Probe
 
 _FIRST_STEP = 4
 _FIRST_SECONDS, _LONGEST_SECONDS = 15.0, 120.0
@@ -36,9 +36,7 @@ class MemrayLines(Probe):
             try:
                 import memray
             except ImportError:
-                raise RuntimeError(
-                    "--native needs memray in the program's Python: pip install memray"
-                ) from None
+                raise Missing("--native needs memray in the program's Python: pip install memray") from None
             self._memray = memray
 
     def on_restart(self) -> None:

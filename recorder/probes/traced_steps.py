@@ -92,9 +92,12 @@ class TracedSteps(Probe):
         if source is None or source.hook is None:
             return  # That probe has said why.
         address_of = getattr(torch._C, "_data_address", None)
-        if not source.hook.open_steps(torch.nn.Module, torch.optim.Optimizer, torch.Tensor, address_of):
+        kinds = torch.nn.Module, torch.optim.Optimizer, torch.Tensor
+        if not source.hook.open_steps(*kinds, address_of, torch._C.DisableTorchFunction):
             host.gap(self.name, "this build of torch does not tell the phase of an allocation")
             return
+        if not source.hook.follows_operators():
+            host.gap("operators", "this build of torch does not tell them, so `fit` cannot answer")
         self._source, self._hook = source, source.hook
         self._hook.take_cpu_peak()
         if host.forked:  # Most are workers that never train.

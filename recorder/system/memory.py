@@ -106,15 +106,31 @@ def _heap_reader() -> Callable[[], tuple[int, int] | None] | None:
         info = mallinfo()
         return info.uordblks + info.hblkhd, info.fordblks
 
-    # Under a preloaded jemalloc or tcmalloc, glibc's counts say nothing. Other threads may spoil one try.
-    return read if any(_counts_malloc(libc, read) for _ in range(3)) else None
-
-
-def _counts_malloc(libc: Any, read: Callable[[], tuple[int, int] | None]) -> bool:
-    size = 100_000  # Freeing a block above 128 KiB would move malloc's threshold for mmap.
     libc.malloc.restype = ctypes.c_void_p
-    before = read()
-    block = ctypes.c_void_p(libc.malloc(ctypes.c_size_t(size)))
-    after = read()
-    libc.free(block)
-    return before is not None and after is not None and after[0] - before[0] >= size
+
+    def allocate(size: int) -> Any:
+        return ctypes.c_void_p(libc.malloc(ctypes.c_size_t(size)))
+
+    # Under a preloaded jemalloc or tcmalloc, glibc's counts say nothing.
+    return read if _is_counted(read, allocate, libc.free) else None
+
+
+def heap_lacks(allocate: Callable[[int], object]) -> bool:
+    """Return whether `heap` works, and leaves out the memory of what `allocate` returns."""
+    read = _heap_reader()
+    return read is not None and read() is not None and not _is_counted(read, allocate, lambda block: None)
+
+
+def _is_counted(
+    read: Callable[[], tuple[int, int] | None], allocate: Callable[[int], Any], free: Callable[[Any], object]
+) -> bool:
+    size = 100_000  # Freeing a block above 128 KiB would move malloc's threshold for mmap.
+    for _ in range(3):  # Other threads may spoil one try.
+        before = read()
+        block = allocate(size)
+        after = read()
+        free(block)
+        del block
+        if before is not None and after is not None and after[0] - before[0] >= size:
+            return True
+    return False

@@ -100,6 +100,9 @@ class GpuWatch:
             if own not in (pid, None):
                 self._note(process, f"{_HOST_PIDS}; the one program on {device} is assumed to be this one")
             row |= _company(listed, own, ours | (listed.used.keys() & running.values()))
+            in_use = self._nvml.bytes_of_processes(user.handle)
+            if in_use is not None and min(listed.used.values()) >= 0:
+                row["unlisted_bytes"] = max(in_use - sum(listed.used.values()), 0)
             if own is not None:
                 row["process_bytes"] = listed.used[own]
                 others = {other: size for other, size in listed.used.items() if other != own}

@@ -62,6 +62,12 @@ class Nvml:
         """Without its prefix, as CUDA gives it."""
         return str(self.ask("nvmlDeviceGetUUID", handle)).removeprefix("GPU-").removeprefix("MIG-")
 
+    def bytes_of_processes(self, handle: Any) -> int | None:
+        """Return the memory in use without the driver's own, which only the call's second form omits."""
+        form = getattr(self._module, "nvmlMemory_v2", None)
+        memory = form and self.ask("nvmlDeviceGetMemoryInfo", handle, form)
+        return int(memory.used) if memory else None
+
     def processes(self, handle: Any) -> DeviceProcesses:
         compute, graphics, mps = (
             self.ask(f"nvmlDeviceGet{kind}RunningProcesses", handle) or []

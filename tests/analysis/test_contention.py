@@ -73,6 +73,12 @@ def test_a_gpu_must_be_both_busy_and_shared(utilization, foreign, severities):
     assert all(finding.device == "cuda:0" for finding in found)
 
 
+@pytest.mark.parametrize(("unlisted", "titles"), [(3 << 30, ["3.00 GiB"]), (10 << 20, [])])
+def test_company_that_nvml_hides_shows_by_its_bytes(unlisted, titles):
+    found = watched(100, gpu={"utilization": 99, "foreign_processes": 0, "unlisted_bytes": unlisted})
+    assert [finding.title.partition("hidden processes that hold ")[2] for finding in found] == titles
+
+
 @pytest.mark.parametrize(
     ("line", "files", "cores"),
     [

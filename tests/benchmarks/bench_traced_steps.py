@@ -43,7 +43,8 @@ def ratios(hook, step):
     waiting, tracing = [], []
     for _ in range(ROUNDS):
         alone = seconds(step)
-        hook.open_steps(torch.nn.Module, torch.optim.Optimizer, torch.Tensor, torch._C._data_address)
+        kinds = torch.nn.Module, torch.optim.Optimizer, torch.Tensor
+        hook.open_steps(*kinds, torch._C._data_address, torch._C.DisableTorchFunction)
         waiting.append(seconds(step) / alone)
         hook.begin_trace(1 << 20)
         tracing.append(seconds(step) / alone)

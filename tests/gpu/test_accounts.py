@@ -8,7 +8,7 @@ import pytest
 
 from memviewer.analysis.allocator.ledger import ledger_series
 from memviewer.store import open_run
-from tests.support.gpu import MIB, gpu_environment, record_on_gpu, run_on_gpu
+from tests.support.gpu import MIB, gpu_environment, record_on_gpu, run_on_gpu, torch_is_at_least
 from tests.support.gpu.emulator import CONTEXT, DRIVERS_OWN
 from tests.support.gpu.neighbours import neighbour
 from tests.support.gpu.programs import PRELUDE
@@ -134,7 +134,8 @@ def test_the_report_gives_each_used_device_with_its_private_pools_and_the_pinned
     report, last = runs.recording.report, runs.untouched[-1]
     assert [device["name"] for device in report["devices"]] == ["cuda:0", "cuda:1"]
     assert [device["ledger"]["private"] for device in report["devices"]] == [PRIVATE, 0]
-    assert runs.run.table("pinned_steps")["reserved_bytes"][-1] == PINNED
+    pinned = runs.run.table("pinned_steps")["reserved_bytes"][-1:].tolist()
+    assert pinned == ([PINNED] if torch_is_at_least("2.7") else [])
     peaks = {(peak["device"], peak["measure"]): peak["bytes"] for peak in report["peaks"]}
     for index, device in enumerate(report["devices"]):
         assert device["reserved_bytes"] == last[index]["reserved_bytes.all.current"]

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from memviewer.store import open_run
-from tests.support.gpu import MIB, record_on_gpu, run_on_gpu
+from tests.support.gpu import MIB, record_on_gpu, run_on_gpu, torch_is_at_least
 
 INFERENCE = """
     import json, sys, torch
@@ -125,7 +125,7 @@ def test_the_async_backend_is_not_read_during_a_capture(tmp_path):
     assert (times < began).any() and not ((began < times) & (times < ended)).any()
 
 
-# No older CUDA build runs on the emulated driver, so these only check what is decided by the version.
+# These check what is decided by the version, for bugs of torch that no test at start-up can show.
 AS_VERSION = """
     import os, torch
     torch.__version__ = type(torch.__version__)("{version}")
@@ -140,6 +140,7 @@ AS_VERSION = """
 
 
 @pytest.mark.emulated
+@pytest.mark.skipif(not torch_is_at_least("2.13"), reason="it needs torch's counters of pinned memory")
 @pytest.mark.parametrize(
     ("version", "variable", "new"),
     [("2.3.0", "PYTORCH_ALLOC_CONF", False), ("2.13.0", "PYTORCH_HIP_ALLOC_CONF", True)],

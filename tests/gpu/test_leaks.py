@@ -1,10 +1,9 @@
 """Leaks that are known on the CPU get the same verdict, holder and line on a device."""
 
-import json
-
 import pytest
 
 from tests.analysis.growth.test_scripts import HEALTHY, LEAKS, alarms, expected_alarms, text
+from tests.programs import leak_cases
 from tests.support.forked import diagnose_all
 from tests.support.gpu import gpu_environment
 
@@ -50,6 +49,10 @@ ON_THE_HOST = {
 }
 
 
+# An older Adam makes its step count on the default device, where the emulated driver never adds to it.
+_NO_STEP_ZERO = "import torch.optim.adam as _adam; _adam._get_value = lambda step: max(step.item(), 1)"
+
+
 def edited(script, *replacements):
     """No replacement adds a line, so that line numbers stay those of the original."""
     for old, new in replacements:
@@ -60,7 +63,7 @@ def edited(script, *replacements):
 def on_cuda(script):
     return edited(
         script,
-        ("import torch\n", "import torch; torch.set_default_device('cuda')\n"),
+        ("import torch\n", f"import torch; torch.set_default_device('cuda'); {_NO_STEP_ZERO}\n"),
         (
             "torch.rand(3, 64, 64)",
             "torch.rand(3, 64, 64, device='cuda')",
@@ -87,8 +90,8 @@ def own(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def known(tmp_path_factory, shared):
-    scripts = {name: without_values((shared / "cases" / f"{name}.py").read_text()) for name in KNOWN_LEAKS}
+def known(tmp_path_factory):
+    scripts = {name: without_values((leak_cases.FOLDER / f"{name}.py").read_text()) for name in KNOWN_LEAKS}
     return diagnose_all(tmp_path_factory.mktemp("known"), scripts, gpu_environment())
 
 
@@ -120,8 +123,8 @@ def test_a_healthy_run_raises_no_alarm_and_its_memory_is_explained(own, name):
 
 
 @pytest.mark.parametrize("name", KNOWN_LEAKS)
-def test_a_known_case_has_its_kind_holder_and_line(known, shared, name):
-    expected = json.loads((shared / "cases" / "expected.json").read_text())[f"{name}.py"]
+def test_a_known_case_has_its_kind_holder_and_line(known, name):
+    expected = leak_cases.EXPECTED[f"{name}.py"]
     (leak,) = leaks_among(known[name])
     assert leak.kind in expected["kinds"]
     assert not expected["holder"] or any(part in leak.holder for part in expected["holder"]), leak.holder

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.cli import memviewer
-from tests.support.gpu import MIB, record_on_gpu
+from tests.support.gpu import MIB, record_on_gpu, torch_is_at_least
 
 pytestmark = pytest.mark.emulated
 
@@ -18,6 +18,8 @@ TOO_MUCH = """
 
 @pytest.mark.parametrize("settings", ["", "throw_on_cudamalloc_oom:True"])
 def test_a_failed_request_is_one_finding_with_its_size_and_line(tmp_path, settings):
+    if settings and not torch_is_at_least("2.13"):
+        pytest.skip("this torch may not have the setting")
     recording = record_on_gpu(tmp_path, TOO_MUCH, code=1, env={"PYTORCH_CUDA_ALLOC_CONF": settings})
     (finding,) = (finding for finding in recording.findings if finding["kind"] == "oom")
     assert recording.report["ended"] == "oom" and finding["bytes"] == pytest.approx(1900 * MIB, rel=0.01)

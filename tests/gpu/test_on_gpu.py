@@ -7,7 +7,7 @@ import pytest
 from memviewer.analysis import allocator
 from memviewer.store import open_run
 from memviewer.store.allocator import allocator_of
-from tests.support.gpu import MIB, machine, programs, record_on_gpu, run_on_gpu
+from tests.support.gpu import MIB, machine, programs, record_on_gpu, run_on_gpu, torch_is_at_least
 
 pytestmark = pytest.mark.gpu
 
@@ -229,5 +229,5 @@ def test_a_worker_forked_after_cuda_started_is_recorded_and_leaves_the_device_al
     with open_run(str(recording.path)) as run:
         assert [one.name for one in run.processes()] == ["", "DataLoader worker"]
         assert set(run.table("device_steps")["process"]) == {0}
-        assert run.table("pinned_steps")["reserved_bytes"].max() >= MIB
+        assert (run.table("pinned_steps")["reserved_bytes"].max(initial=0) >= MIB) == torch_is_at_least("2.7")
     assert not [gap for gap in recording.report["gaps"] if gap["probe"].startswith("cuda")]

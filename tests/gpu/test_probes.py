@@ -182,7 +182,9 @@ def test_the_async_backend_without_nvml_gives_unknowns_and_an_oom_from_its_messa
         parts = ledger_series(run, 0, "cuda:0").parts
     assert all(np.isnan(parts[key][-1]) for key in ("rounding", "stranded", "outside", "others", "free"))
     (oom,) = (finding for finding in recording.findings if finding["kind"] == "oom")
-    assert {figure["label"]: figure["bytes"] for figure in oom["figures"]}["request"] == 200 * MIB
+    # Some versions end this message before its figures.
+    request = 200 * MIB if "Requested" in recording.done.stderr else None
+    assert {figure["label"]: figure["bytes"] for figure in oom["figures"]}.get("request") == request
 
 
 LATE = """

@@ -1,9 +1,11 @@
 """The labels in a snapshot that torch itself wrote."""
 
+import pytest
+
 from memviewer.analysis.allocator.facts import own_frame
 from memviewer.store.allocator import allocators
 from memviewer.store.snapshots import import_snapshot
-from tests.support.gpu import MIB, run_on_gpu
+from tests.support.gpu import MIB, run_on_gpu, torch_is_at_least
 
 PROGRAM = """
     import torch
@@ -23,6 +25,7 @@ PROGRAM = """
 """
 
 
+@pytest.mark.skipif(not torch_is_at_least("2.14"), reason="an older torch lacks some of these labels")
 def test_labels_forward_lines_and_pinned_history_are_kept(tmp_path):
     weight, gradient = map(int, run_on_gpu(tmp_path, PROGRAM).stdout.split())
     run = import_snapshot(tmp_path / "dump.pickle")

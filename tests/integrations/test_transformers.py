@@ -31,7 +31,13 @@ SCRIPT = """
         report_to="tensorboard" if "callback" in sys.argv else "none",
     )
     trainer = Trainer(model, arguments, train_dataset=data, eval_dataset=data[:24], callbacks=callbacks)
+    if "callback" in sys.argv:
+        from transformers.integrations import TensorBoardCallback
+        original, calls = TensorBoardCallback.on_log, []
+        TensorBoardCallback.on_log = lambda *args, **kwargs: calls.append(original(*args, **kwargs))
     trainer.train()
+    # Some loggers count each call as a step.
+    assert "callback" not in sys.argv or len(calls) == len(trainer.state.log_history)
     trainer.evaluate()
 """
 

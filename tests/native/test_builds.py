@@ -19,7 +19,8 @@ def build(folder, **env):
 def test_without_a_compiler_the_build_succeeds_and_the_hook_says_why_it_is_missing(tmp_path):
     assert build(tmp_path, CC="false") == []
     code = "from recorder import native; native.install()"
-    done = python("-S", "-c", code, cwd=tmp_path, env={"MEMVIEWER_NO_HOOK": None}, code=1)
+    env = {"MEMVIEWER_NO_HOOK": None, "XDG_CACHE_HOME": tmp_path}
+    done = python("-S", "-c", code, cwd=tmp_path, env=env, code=1)
     assert "Unavailable: it was not built for Python" in done.stderr
 
 

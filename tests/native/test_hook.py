@@ -17,6 +17,7 @@ from recorder.format.allocator import Action
 from tests.support.workloads import WORKLOADS
 
 _hook = pytest.importorskip("recorder.native._hook")
+pytestmark = pytest.mark.brief
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """What the hook and the other sources of lines put into a recording."""
 
+import textwrap
 from importlib.util import find_spec
 
 import numpy as np
@@ -9,7 +10,7 @@ from memviewer.analysis.common.native_sites import native_sites
 from memviewer.store import open_run
 from memviewer.store.allocator import allocators
 from recorder.format.allocator import STATE_INTERVAL, Action
-from tests.support.cli import record
+from tests.support.cli import ROOT, python, record
 
 pytestmark = pytest.mark.full
 
@@ -161,8 +162,9 @@ def test_small_stacks_get_rarer_only_while_tensors_do_not_pile_up(tmp_path, kept
 def test_the_logs_of_traces_are_not_in_the_programs_address_space(tmp_path):
     with open_run(record(tmp_path, LEAKING, 30, 0, env=HOOK).path) as run:
         steps, traced = run.table("steps"), run.table("traced_events")
-    sizes = steps["data_bytes"][(steps["step"] > 0) & (steps["data_bytes"] > 0)]
-    # The loop keeps 0.6 MB. The smallest log takes 17 MB.
+    steps = steps[(steps["step"] > 0) & (steps["data_bytes"] > 0) & (steps["heap_bytes"] > 0)]
+    # In some runs this loop splits malloc's heap by 1 MB a step. Logs lie beside it, and take 17 MB or more.
+    sizes = steps["data_bytes"] - steps["heap_bytes"] - steps["heap_free_bytes"]
     assert traced["step"].max() > 0 and len(sizes) >= 30 and np.ptp(sizes) < 12e6
 
 
@@ -176,6 +178,8 @@ def test_without_the_hook_the_leak_and_its_holder_are_still_named(tmp_path):
 
 
 def test_the_dispatch_mode_gives_lines_where_there_is_no_hook(tmp_path):
+    from torch.utils._python_dispatch import TorchDispatchMode
+
     more = """
     calls = []
     compiled = torch.compile(torch.sin, backend=lambda graph, _: lambda x: calls.append(1) or graph(x))
@@ -187,7 +191,8 @@ def test_the_dispatch_mode_gives_lines_where_there_is_no_hook(tmp_path):
     recording = record(tmp_path, LEAKING + more, 50, 0, options=["--dispatch-lines"], env=NO_HOOK)
     assert recording.line("# kept") in [site["line"] for site in recording.leaks[0]["sites"]]
     with open_run(recording.path) as run:
-        assert list(gaps(run)) == ["allocations"]
+        can_compile = hasattr(TorchDispatchMode, "ignore_compile_internals")
+        assert set(gaps(run)) == ({"allocations"} if can_compile else {"allocations", "dispatch lines"})
         assert sorted(kept_storages(run)["first_step"]) == list(range(50))
 
 
@@ -220,9 +225,8 @@ def test_native_growth_gets_its_line_from_memray(tmp_path):
 
 def test_without_memray_the_program_runs_and_one_line_says_what_is_missing(tmp_path):
     (tmp_path / "memray.py").write_text("raise ImportError")
-    done = record(
-        tmp_path, "print('ran')", options=["--native"], env={"PYTHONPATH": tmp_path}, code=None
-    ).done
+    env = {"PYTHONPATH": f"{tmp_path}:{ROOT}"}
+    done = record(tmp_path, "print('ran')", options=["--native"], env=env, code=None).done
     assert done.stdout == "ran\n" and "--native needs memray" in done.stderr.splitlines()[0]
 
 
@@ -236,4 +240,8 @@ def test_a_profile_can_be_read_after_code_that_it_saw_is_freed(tmp_path):
         print(any(event.name.endswith("short-lived") for event in profile.events()))
     """
     # This allocator writes over whatever is freed.
-    assert record(tmp_path, text, env={**HOOK, "PYTHONMALLOC": "debug"}).done.stdout == "True\n"
+    env = {**HOOK, "PYTHONMALLOC": "debug"}
+    thread = "import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()\n"
+    if python("-c", thread + textwrap.dedent(text), env=env, code=None).returncode != 0:
+        pytest.skip("beside any thread, this torch's profiler allocates without the GIL")
+    assert record(tmp_path, text, env=env).done.stdout == "True\n"

@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+import sys
 import sysconfig
 import venv
 from importlib import metadata
@@ -143,7 +144,9 @@ def test_a_git_url_installs_with_no_compiler_and_records_with_no_qt(repository, 
     assert not list((env.packages / "recorder").rglob("*.so"))
     # Every process of the recording would trip over this.
     write_script(tmp_path / "trap", "open(__file__ + '.imported', 'w')\nraise ImportError", "PySide6.py")
-    done = env.call("run", write_script(tmp_path, SCRIPT), cwd=tmp_path, PYTHONPATH=tmp_path / "trap")
+    bare = {"PYTHONPATH": tmp_path / "trap", "PATH": "", "XDG_CACHE_HOME": tmp_path}
+    done = env.call("run", write_script(tmp_path, SCRIPT), cwd=tmp_path, **bare)
+    assert "there is no C compiler. To mend that: " in done.stderr.splitlines()[0]
     assert "LEAK" in done.stderr and not list((tmp_path / "trap").glob("*.imported"))
     for line in commands("README.md"):
         words = shlex.split(line, comments=True)[1:]
@@ -162,3 +165,24 @@ def test_the_commands_of_the_readme_work_outside_the_checkout(repository, viewer
         words = shlex.split(line, comments=True)[1:]
         env.call(*words, *["--screenshot", "window.png"] * (words[0] == "open"), cwd=tmp_path)
     assert (tmp_path / "run.1.h5").exists() and (tmp_path / "window.png").exists()
+
+
+@pytest.mark.skipif(not shutil.which("micromamba"), reason="`make wheels` needs micromamba")
+def test_a_manylinux_wheel_brings_its_hook_to_a_machine_with_no_compiler(tmp_path):
+    version = sysconfig.get_python_version()
+    execute(
+        "make",
+        "wheels",
+        f"PYTHONS={version}",
+        f"DIST={tmp_path}",
+        f"VENV={sys.prefix}",
+        cwd=ROOT,
+        timeout=900,
+    )
+    (wheel,) = tmp_path.glob("*manylinux_2_17*.whl")
+    env = Environment(tmp_path / "env").install(wheel, PATH="").link("torch")
+    bare = {"cwd": tmp_path, "PATH": "", "XDG_CACHE_HOME": tmp_path / "cache"}
+    env.call("run", write_script(tmp_path, SCRIPT), **bare)
+    told = json.loads(env.call("report", "run.h5", "--json", **bare).stdout)
+    assert told["gaps"] == [] and told["anatomy"][0]["by_category"]["parameters"] == (32 + 1) * 1024 * 4
+    assert not (tmp_path / "cache" / "memviewer").exists()

@@ -92,7 +92,7 @@ def test_an_anonymized_recording_has_the_same_facts_and_none_of_the_private_byte
     with open_run(leaky.path) as plain, open_run("shared.h5") as shared:
         assert facts(shared) == facts(plain) and shared.warnings == []
         before, after = (run.tables.read("text_bytes").tobytes() for run in (plain, shared))
-    for private in (b"alice", b"secret project", b"patient-list-7", b"confidential remark"):
+    for private in (b"alice", b"secret project", b"patient-list-7", b"output = model("):
         assert private in before and private not in after
 
 

@@ -93,7 +93,7 @@ def test_a_recording_holds_no_tensor_values_and_no_stray_environment(leaky):
             lambda _, item: content.append(item[()].tobytes()) if hasattr(item, "dtype") else None
         )
     data = b"".join(content) + leaky.path.read_bytes()
-    assert b"env.LOCAL_RANK" in data and b"confidential remark" in data
+    assert b"env.LOCAL_RANK" in data and b"output = model(" in data and b"confidential" not in data
     values = (struct.pack("<f", SECRET_VALUE), struct.pack("<d", SECRET_VALUE), b"1234567", b"1.2346e")
     assert not [part for part in (*values, b"WANDB_API_KEY", b"key-4f9c1e77", b"PYTHONPATH") if part in data]
 

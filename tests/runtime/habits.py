@@ -13,7 +13,6 @@ import json
 import os
 import pdb
 import random
-import select
 import signal
 import struct
 import sys
@@ -419,6 +418,15 @@ def run(program, folder, recorded):
     (folder / "result.json").write_text(json.dumps(result))
 
 
+def ends_in_time(pid):
+    deadline = time.monotonic() + PATIENCE
+    while os.waitpid(pid, os.WNOHANG)[0] == 0:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
+    return True
+
+
 def run_all(programs):
     trainer()()
     for name in sys.argv[2:]:
@@ -429,10 +437,10 @@ def run_all(programs):
                 except BaseException:
                     traceback.print_exc()
                 os._exit(0)
-            if not select.select([os.pidfd_open(pid)], [], [], PATIENCE)[0]:
+            if not ends_in_time(pid):
                 print(name, "hangs", file=sys.stderr)
                 os.kill(pid, signal.SIGKILL)
-            os.wait()
+                os.wait()
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import pytest
 from memviewer.store import open_run
 from tests.support.cli import python, record
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.brief]
 
 FORKS = """
     import multiprocessing, os, threading, warnings

@@ -1,6 +1,7 @@
 """What the programs of peak_programs.py must show, on any device."""
 
 import json
+import linecache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -87,7 +88,8 @@ def check(peak, name, truth):
     rounding = 0 if peak["device"] == "cpu" else 512 * 30
     assert 0 <= categories["parameters"] - expected.parameters <= rounding
     assert categories["other"] <= 0.01 * truth and peak["unlisted_bytes"] >= 0
-    assert expected.line in peak["by_line"][0]["source"]
+    line = peak["by_line"][0]
+    assert expected.line in linecache.getline(line["file"], line["line"])
     if expected.module:
         assert peak["by_module"][0]["name"].startswith(expected.module)
     for shares, rest in (("by_module", "modules"), ("by_folded_module", "modules"), ("by_line", "lines")):

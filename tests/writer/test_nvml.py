@@ -99,6 +99,15 @@ def test_a_desktop_is_another_process_but_does_not_compete_for_compute(machine):
     assert (rows["gpu_processes"]["pid"], rows["gpu_processes"]["used_bytes"]) == (desktop.pid, 100 * MIB)
 
 
+def test_the_bytes_of_a_process_in_another_container_are_unlisted(machine):
+    here = machine()
+    here.start(30 * MIB)
+    assert here.read()["gpu_watch"]["unlisted_bytes"] == 0
+    here.start(100 * MIB, "none")
+    row = here.read()["gpu_watch"]
+    assert (row["process_bytes"], row["unlisted_bytes"]) == (OURS, 100 * MIB)
+
+
 def test_a_process_that_computes_and_renders_counts_once(machine):
     row = machine(lists="compute,graphics").read()["gpu_watch"]
     assert (row["process_bytes"], row["other_processes"]) == (OURS, 0)

@@ -116,7 +116,7 @@ def _unusable_cache(failure: Failure) -> Blame | None:
     if would_do(cached := releasable + stranded):
         reason = f"The cause is fragmentation: {size(cached)} were cached, but in pieces that did not fit."
         found = _blame(Cause.FRAGMENTATION, reason)
-        return found._replace(fix=causes.STILL_FRAGMENTED) if failure.expandable else found
+        return found._replace(fix=causes.fragmentation_fix(failure.expandable, failure.can_expand, found.fix))
     return None
 
 

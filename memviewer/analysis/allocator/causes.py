@@ -108,6 +108,19 @@ STILL_FRAGMENTED = (
 )
 
 
+CANNOT_EXPAND = (
+    "This build of torch for ROCm ignores expandable_segments, which takes torch 2.12 and ROCm 7.0. Upgrade, "
+    "or set PYTORCH_HIP_ALLOC_CONF=max_split_size_mb:512 before the program starts."
+)
+
+
+def fragmentation_fix(is_expandable: bool, can_expand: bool, switch_on: str) -> str:
+    """Return `switch_on`, unless expandable segments are on already or cannot be had."""
+    if is_expandable:
+        return STILL_FRAGMENTED
+    return switch_on if can_expand else CANNOT_EXPAND
+
+
 def is_fragmented(shortfall: int, cached: int, reserved: int) -> bool:
     """`shortfall` is what the request needed beyond the device's free memory."""
     return cached >= shortfall and cached >= FRAGMENTED_SHARE * reserved > 0

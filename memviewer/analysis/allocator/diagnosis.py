@@ -93,8 +93,8 @@ def _fragmentation(run: Run, totals: DeviceTotals) -> Finding | None:
             f" The allocator had to empty its cache to go on ({totals.retries:,} retries), which is slow."
         )
     pins = [pin for pin in detail.pins[:3] if pin.pinned_bytes >= 0.1 * wasted]
-    expandable = device_facts(run, totals.process, totals.name).settings.expandable
-    fix = causes.STILL_FRAGMENTED if expandable else causes.EXPANDABLE
+    facts = device_facts(run, totals.process, totals.name)
+    fix = causes.fragmentation_fix(facts.settings.expandable, facts.can_expand, causes.EXPANDABLE)
     if pins:
         summary += f" Blocks of only {size(pins[0].bytes)} pin {size(pins[0].pinned_bytes)} of it."
         fix += " Or allocate the tensors that pin segments before the loop, or keep them on the CPU."

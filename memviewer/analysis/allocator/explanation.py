@@ -35,6 +35,7 @@ _NAMES = {
         "CUDA_VISIBLE": "HIP_VISIBLE",
         "PYTORCH_CUDA": "PYTORCH_HIP",
         "CUDA context": "HIP context",
+        "on Windows, which lacks it": "before torch 2.12 or ROCm 7.0, which lack it",
     },
     "xpu": {
         "nvidia-smi": "xpu-smi",

@@ -12,6 +12,8 @@ from memviewer.store.core.tables import Rows
 from recorder.format import Frame, Stack
 from recorder.format.caching import Settings
 
+_TORCH_FOR_ROCM, _ROCM = (2, 12), (7, 0)
+"""The first versions with expandable segments on AMD's GPUs."""
 _AUTOGRAD_NODE = re.compile(r"Backward\d*(::apply|$)|AccumulateGrad")
 
 
@@ -19,6 +21,8 @@ class DeviceFacts(NamedTuple):
     model: str | None
     capacity: int | None
     settings: Settings
+    can_expand: bool = True
+    """Whether this build of torch has expandable segments. One that lacks them ignores the setting."""
 
 
 def known(value: Any) -> int | None:
@@ -36,10 +40,20 @@ def device_facts(run: Run, process: int, device: str) -> DeviceFacts:
     if not len(rows):
         return DeviceFacts(None, None, Settings())
     row = rows[-1]
-    settings = Settings(
-        bool(row["expandable"] == 1), max(int(row["max_split_bytes"]), 0), run.text(row["settings"])
-    )
-    return DeviceFacts(run.text(row["name"]) or None, known(row["capacity_bytes"]), settings)
+    can_expand = _has_expandable_segments(run.info(process))
+    expandable = can_expand and bool(row["expandable"] == 1)
+    settings = Settings(expandable, max(int(row["max_split_bytes"]), 0), run.text(row["settings"]))
+    return DeviceFacts(run.text(row["name"]) or None, known(row["capacity_bytes"]), settings, can_expand)
+
+
+def _has_expandable_segments(info: dict[str, str]) -> bool:
+    torch = info.get("torch", "")
+    rocm = info.get("hip") or torch.partition("+rocm")[2]
+    return not rocm or (_release(torch) >= _TORCH_FOR_ROCM and _release(rocm) >= _ROCM)
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d{1,4}", version)[:2]))
 
 
 def own_frame(stack: Stack) -> Frame | None:

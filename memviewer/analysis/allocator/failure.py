@@ -51,6 +51,7 @@ class Failure:
         self.request = known(row["requested_bytes" if self.exact else "segment_bytes"])
         self.free, self.limit = known(row["free_bytes"]), known(row["limit_bytes"])
         self.expandable, self.capacity = device.facts.settings.expandable, device.capacity
+        self.can_expand = device.facts.can_expand
         self.usable = device.facts.capacity
         """torch's figure for the device leaves out what the driver keeps for itself."""
         self.capped = bool(self.limit and self.usable and self.limit < 0.99 * self.usable)

@@ -267,7 +267,7 @@ def what_if(allocator: Allocator) -> WhatIf | None:
     choices = {"recorded settings": facts.settings}
     for name, (expandable, max_split) in _CHOICES.items():
         settings = facts.settings._replace(expandable=expandable, max_split=max_split)
-        if settings != facts.settings:
+        if settings != facts.settings and (facts.can_expand or not expandable):
             choices[name] = settings
     replays = {name: replay(one, oldest_first, False) for name, one in choices.items() if untraced is None}
     steps = events["step"][events["step"] >= 0]

@@ -12,6 +12,7 @@ from memviewer.analysis.allocator.ledger import readings
 from memviewer.analysis.growth import thresholds as least
 from memviewer.analysis.growth.detect import Floats, Trend, detect
 from memviewer.analysis.growth.history import History
+from recorder.format.timeline import TENSORS_OUTSIDE_MALLOC
 
 Counter = tuple[Floats, Floats]
 """Places on a history's axis, and bytes."""
@@ -103,14 +104,21 @@ def _host_pools(history: History) -> Iterator[MemoryPool]:
     )
     shared = history.sampled("shared_bytes")
     yield MemoryPool(history, PoolKind.TENSORS, tensors)
-    malloc = MemoryPool(history, PoolKind.HEAP, _minus(heap, tensors, own))
+    # An allocator of torch's own is outside malloc's count, and takes its address space long before its use.
+    nothing = np.zeros(0), np.zeros(0)
+    is_apart = TENSORS_OUTSIDE_MALLOC in history.run.info(history.process.index)
+    in_malloc, apart = (nothing, tensors) if is_apart else (tensors, nothing)
+    malloc = MemoryPool(history, PoolKind.HEAP, _minus(heap, in_malloc, own))
     # Python's small objects, and what else is mapped beside malloc, show only in a coarser counter.
-    mapped = MemoryPool(history, PoolKind.HEAP, _minus(data, free, tensors, own))
+    mapped = MemoryPool(history, PoolKind.HEAP, _minus(data, free, in_malloc, own))
     mapped.least_gain, mapped.exact_part = least.MAPPED_GAIN, malloc
-    touched = MemoryPool(history, PoolKind.TOUCHED, _minus(resident, data, shared))
+    # That allocator keeps the pages of freed tensors for a while.
+    touched_by_tensors = apart[0], np.maximum.accumulate(apart[1])
+    touched = MemoryPool(history, PoolKind.TOUCHED, _minus(resident, data, shared, touched_by_tensors))
     extra = mapped.trend.rate - malloc.trend.rate
     # Address space that is never touched, as a thread's stack or a device's memory, takes no RAM.
-    in_ram = mapped.trend.grows and mapped.trend.rate_of(*_minus(resident, free)) > mapped.trend.rate / 2
+    in_use = _minus(resident, free, touched_by_tensors)
+    in_ram = mapped.trend.grows and mapped.trend.rate_of(*in_use) > mapped.trend.rate / 2
     beside = in_ram and extra > least.COUNTING_ERROR * malloc.trend.rate and mapped.is_notable(extra)
     if beside or (not len(malloc.x) and (in_ram or not mapped.trend.grows)):
         yield mapped

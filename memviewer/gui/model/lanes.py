@@ -20,6 +20,7 @@ from memviewer.gui.model.verdict import comparison_of
 from memviewer.gui.model.views import TIMELINE, view_of
 from memviewer.store.core.holder_paths import lies_under, variable_name
 from memviewer.store.core.tables import Rows
+from recorder.format.timeline import TENSORS_OUTSIDE_MALLOC
 
 _MEASURES = {"Stranded": "warning", "Reusable": "free", "Largest free block": "accent"}
 _MOST_METRICS, _MOST_OVERLAID, _MOST_PROCESSES, _PROCESS_POINTS = 12, 11, 6, 400
@@ -204,7 +205,10 @@ def _host(reader: Reader) -> Lane:
     resident, forked = _resident(reader), subject.process.start == "fork"
     heap, tensors = reader.column("steps", "heap_bytes"), reader.column("steps", "tensor_bytes")
     if len(tensors.x):
-        heap = Points(heap.x, *(np.maximum(values, tensors.at(heap.x)) for values in heap[1:]))
+        # The curve of the heap lies on top of the tensors, whether or not malloc counts those.
+        is_apart = TENSORS_OUTSIDE_MALLOC in subject.run.info(subject.process.index)
+        on_top = np.add if is_apart else np.maximum
+        heap = Points(heap.x, *(on_top(values, tensors.at(heap.x)) for values in heap[1:]))
     curves = [
         Curve("RSS", "text", resident),
         Curve(

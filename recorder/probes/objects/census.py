@@ -109,9 +109,10 @@ class Census:
         kinds: dict[Hashable, list[tuple[int, int, Any]]] = {}
         picked = spread(len(tensors), 20 * _MOST_PER_KIND)
         for tensor in (tensors[index] for index in picked):
-            for device, address, storage, part in blocks_of(tensor):
+            for block in blocks_of(tensor):
+                device, address, storage, part = block
                 if (device, address) not in storages.found and id(tensor) not in search.seen:
-                    origin = self._locate(device, address, storage)
+                    origin = self._locate(block)
                     if (signature := _signature(device, origin, part)) not in skipped:
                         kinds.setdefault(signature, []).append((origin.step or 0, storage.nbytes(), tensor))
                     break

@@ -8,6 +8,7 @@ from typing import Any
 from ...runtime.classes import name_of
 from ...runtime.frames import is_user_file
 from ...runtime.isolation import has_gil
+from ...runtime.tensors import Block, has_lasting_storage
 from ...runtime.unpatched import get_ident, interpreter
 from ...runtime.weak import WeakTable
 from ...system.memory import resident_and_data
@@ -74,12 +75,12 @@ class Objects(Probe):
         self._tolerance = _NOTABLE_MISS
         self._graphs = self._stepped_graphs = Graphs()
 
-    def _locate(self, device: str, address: int, storage: Any) -> Origin:
+    def _locate(self, block: Block) -> Origin:
+        device, address, storage, _ = block
         origin = Origin((), None)
         for probe in self._locators:
             origin = probe.origin(device, address) or origin
-        # Before torch 2.2 a storage gets a new Python object each time, which would make it look new.
-        if origin.step is None and sys.modules["torch"].__version__[:4] != "2.1.":
+        if origin.step is None and has_lasting_storage(block):
             if storage not in self._first_seen and len(self._first_seen) < _MOST_REMEMBERED:
                 self._first_seen[storage] = self.host.step
             return Origin(origin.stack, self._first_seen.get(storage))

@@ -6,14 +6,14 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ...runtime.tensors import blocks_of, bytes_of
+from ...runtime.tensors import Block, blocks_of, bytes_of
 from ...runtime.unpatched import interpreter
 from ..base import Origin
 from .edges import BLOCK
 from .tree import Holder
 
-Locate = Callable[[str, int, Any], Origin]
-"""From a device, an address and the storage there to where and when it was made."""
+Locate = Callable[[Block], Origin]
+"""Tells where and when a block was made."""
 
 
 def share(weight: float, references: int) -> float:
@@ -48,13 +48,14 @@ class Storages:
     def claim(self, tensor: Any, holder: Holder, weight: float, seen: int | None = None) -> list[Storage]:
         """Note a tensor's storages, and return those that are new. `seen` overrides the view's bytes."""
         fresh, own_storages = [], []
-        for device, address, storage, part in blocks_of(tensor):
+        for block in blocks_of(tensor):
+            device, address, storage, part = block
             key = device, address
             record = self.found.get(key)
             if record is None:
                 own = share(weight, self._users(storage._cdata)) if weight > 1 and self._users else weight
                 record = self.found[key] = Storage(*key, storage.nbytes(), part, holder, own)
-                record.origin = self._locate(*key, storage)
+                record.origin = self._locate(block)
                 fresh.append(record)
             own_storages.append(record)
             visible = bytes_of(part) if seen is None else seen

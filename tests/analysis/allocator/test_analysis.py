@@ -58,6 +58,27 @@ def test_fragmentation_names_the_line_that_pins_segments():
     )
 
 
+@pytest.mark.parametrize(
+    ("facts", "has_them"),
+    [
+        ({"torch": "2.6.0+cu124"}, True),
+        ({"torch": "2.6.0+rocm6.2.4"}, False),
+        ({"torch": "2.12.0a0+git1234", "hip": "6.4.43482"}, False),
+        ({"torch": "2.9.1", "hip": "7.1.25424"}, False),
+        ({"torch": "2.12.0+rocm7.2", "hip": "7.2.26015"}, True),
+    ],
+)
+def test_expandable_segments_are_advised_only_where_the_build_has_them(monkeypatch, facts, has_them):
+    gpu = pinned(device(capacity=420 * MIB), 4)
+    failed(gpu, "/home/model.py", "forward", 70 * MIB)
+    run = as_run(dump(gpu))
+    monkeypatch.setattr(run, "info", lambda process=-1: facts)
+    (oom,) = cuda.ooms(run, [])
+    settings = [estimate.setting for estimate in cuda.what_if(allocators(run)[0]).estimates]
+    assert oom.cause == "fragmentation" and "max_split_size_mb:512" in settings
+    assert ("expandable_segments:True" in oom.fix) == ("expandable_segments:True" in settings) == has_them
+
+
 def test_a_cache_that_the_peak_needed_is_not_called_fragmentation():
     gpu = device()
     for address in [gpu.allocate(100 * MIB) for _ in range(8)]:

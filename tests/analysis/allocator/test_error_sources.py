@@ -25,6 +25,7 @@ HIP = (
     "HIP out of memory. Tried to allocate 1.00 GiB (GPU 0; 8.00 GiB total capacity; 5.00 GiB already "
     "allocated; 0 bytes free; 7.75 GiB reserved in total by PyTorch)"
 )
+ALLOCATORS_ASSERTION = 'INTERNAL ASSERT FAILED at "../c10/cuda/CUDACachingAllocator.cpp":813'
 TRITON = "OutOfResources: out of resource: shared memory, Required: 147456, Hardware limit: 101376. Reducing"
 SLURM = "slurmstepd: error: Detected 2 oom_kill events in StepId=77.batch."
 WORKER = "RuntimeError: DataLoader worker (pid 4242) is killed by signal: Killed. "
@@ -45,6 +46,13 @@ MESSAGES = [
     ("xpu", "Native API failed. Native API returns: 39 (UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)", None),
     ("mps", MPS, 512 * MIB),
     ("mps", "RuntimeError: Invalid buffer size: 40.00 GB", 40 * GIB),
+    ("nvml", f"NVML_SUCCESS == DriverAPI::get()->nvmlInit_v2_() {ALLOCATORS_ASSERTION}", None),
+    (
+        "nvml",
+        "NVML_SUCCESS == DriverAPI::get()->nvmlDeviceGetHandleByPciBusId_v2_( pci_id, &nvml_device) "
+        + ALLOCATORS_ASSERTION,
+        None,
+    ),
     ("nvml", 'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "../c10/cuda/CUDACachingAllocator.cpp":830', None),
     ("driver", "torch.AcceleratorError: CUDA error: out of memory", None),
     ("driver", "RuntimeError: CUDA driver error: out of memory", None),
@@ -160,7 +168,9 @@ def test_the_other_sizes_of_a_message_are_read():
 
 
 def test_the_advice_suits_the_source():
-    assert "PYTORCH_HIP_ALLOC_CONF" in explain(HIP).fix
+    assert (
+        "PYTORCH_HIP_ALLOC_CONF" in explain(HIP).fix and "before torch 2.12 or ROCm 7.0" in explain(HIP).fix
+    )
     assert "num_stages" in explain(TRITON).fix and "batch" not in explain(TRITON).fix
     assert "--mem" in explain(SLURM).fix and not explain(SLURM).probable
     assert explain(WORKER).probable and "Probably" in explain(WORKER).summary

@@ -6,6 +6,9 @@ A test marked `emulated`, or one that asks for another capacity or more devices,
 import json
 from dataclasses import dataclass
 from functools import cache
+from importlib import metadata
+
+from packaging.version import Version
 
 from tests.support.cli import python, record, write_script
 from tests.support.gpu.emulator import emulated_environment
@@ -29,6 +32,11 @@ def machine():
     """Asked in another process, so that this one holds no context on the card."""
     program = "import json, torch; print(json.dumps([torch.version.cuda, torch.cuda.is_available()]))"
     return Machine(*json.loads(python("-c", program).stdout))
+
+
+def torch_is_at_least(version):
+    """For tests whose programs or expected values need a newer feature of torch's CUDA allocator."""
+    return Version(metadata.version("torch")).release >= Version(version).release
 
 
 def gpu_environment(memory="2GiB", devices=1):

@@ -112,6 +112,12 @@ int cudaStreamGetCaptureInfo(struct stream *stream, int *status, uint64_t *id, v
     return OK;
 }
 
+/* CUDA 12's form has no edges. */
+int cudaStreamGetCaptureInfo_v2(struct stream *stream, int *status, uint64_t *id, void **graph, void **nodes,
+                                size_t *count) {
+    return cudaStreamGetCaptureInfo(stream, status, id, graph, nodes, NULL, count);
+}
+
 int cudaThreadExchangeStreamCaptureMode(int *mode) {
     CALLED();
     static __thread int held;
