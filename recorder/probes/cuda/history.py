@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ...runtime.unpatched import time
+from ...runtime.unpatched import os, threads, time
 from ...steps.fast_path import Plan
 from ..base import Host, Probe
 from ..layouts import AllocatorLayout
@@ -57,7 +57,10 @@ class CudaHistory(Probe):
         # It may run inside torch's start-up, when CUDA does not yet count as started.
         if not self._closed and backend() == "native":
             self._started = True
-            self._follow_schedule(cold=not torch().cuda.is_initialized())
+            cold = not torch().cuda.is_initialized()
+            # An attach comes on a thread that soon ends, and no other could turn the history off again.
+            if cold or threads.get_native_id() == os.getpid():
+                self._follow_schedule(cold)
 
     def is_idle(self) -> bool:
         return goes_without_cuda(self.host)
@@ -209,4 +212,4 @@ class CudaHistory(Probe):
             try:
                 self._give_way()
             finally:
-                self.switch.unhook()
+                self.switch.close()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from ...runtime.main_thread import MainThreadCall
 from ...runtime.patches import Patch, remove_all, uncompiled
 from ...runtime.unpatched import get_ident
 from .devices import backend, torch
@@ -121,6 +122,16 @@ class Switch:
         if self.waits_for_this_thread:
             torch()._C._autograd._clear_callbacks()
         self.unhook()
+
+    def close(self) -> None:
+        """A detach comes on a thread of our own, so the main thread is asked to end what it has begun."""
+        self.unhook()
+        if self._owner is not None:
+            MainThreadCall(self._stop_if_its_own).request(torch_ready=True)
+
+    def _stop_if_its_own(self) -> None:
+        if self.waits_for_this_thread:
+            self.stop()
 
     def unhook(self) -> None:
         remove_all(self._patches)
