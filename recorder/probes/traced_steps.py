@@ -207,7 +207,7 @@ class TracedSteps(Probe):
             inventory = Inventory(self._hook)
             self._hook.mark(EventKind.INVENTORY, Allocations.older or 0)
             inventory.assign_blocks(self._others_in_backward)
-            self._names = inventory.names
+            self._names |= inventory.names  # A model may be gone by the last inventory.
             if self.host.step:  # After a late start the weights are among the older bytes too.
                 self._mapped.foreign = max(inventory.foreign_bytes - (Allocations.older or 0), 0)
             if last and (rows := [{"trace": self._trace, **row} for row in inventory.optimizer_rows()]):
