@@ -170,6 +170,7 @@ def test_the_async_backend_without_nvml_gives_unknowns_and_an_oom_from_its_messa
     kept = block(1600)
     with Recorder() as recorder:
         recorder.step()
+    time.sleep(2)  # The writer tries NVML only once it has seen a device in use.
     block(200)
     """
     env = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync", "EMULATED_GPU_NVML": "missing"}

@@ -241,7 +241,12 @@ def test_a_profile_can_be_read_after_code_that_it_saw_is_freed(tmp_path):
     """
     # This allocator writes over whatever is freed.
     env = {**HOOK, "PYTHONMALLOC": "debug"}
-    thread = "import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()\n"
-    if python("-c", thread + textwrap.dedent(text), env=env, code=None).returncode != 0:
-        pytest.skip("beside any thread, this torch's profiler allocates without the GIL")
+    plain = """
+        import sys, threading, torch
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        with torch.profiler.profile(with_stack=True):
+            assert sys.getprofile()
+    """
+    if python("-c", textwrap.dedent(plain), env=env, code=None).returncode != 0:
+        pytest.skip("this profiler sets no profile function, or allocates without the GIL beside any thread")
     assert record(tmp_path, text, env=env).done.stdout == "True\n"

@@ -167,7 +167,9 @@ def profiler():
 
     with torch.profiler.profile() as profile:
         result = interrupted(work)
-    return result, sorted(collections.Counter(event.name for event in profile.events()).items())
+    # The raw events: an older torch merges nested ones by their times.
+    names = (event.name() for event in profile.profiler.kineto_results.events())
+    return result, sorted(collections.Counter(names).items())
 
 
 if __name__ == "__main__":

@@ -194,7 +194,8 @@ class Steps:
 
     def is_product_workspace(self, blocks: Rows) -> Mask:
         """Mark the tensors of raw bytes that an older torch makes for cuBLASLt in each matrix product."""
-        return self.named(blocks["kernel"], operators.PRODUCTS) & (blocks["item_bytes"] == 1)
+        is_bytes: Mask = blocks["item_bytes"] == 1
+        return self.named(blocks["kernel"], operators.PRODUCTS) & is_bytes
 
     @staticmethod
     def is_forward(blocks: Rows) -> Mask:
