@@ -67,7 +67,7 @@ test-gpu:
 sanitize: $(VENV)/with-test bytecode
 	python -m pytest -m sanitize tests/native
 
-bench: $(VENV)/with-full cuda-venv qt bytecode
+bench: $(VENV)/with-full $(VENV)/with-bench cuda-venv qt bytecode
 	@failed=0; for script in $(filter-out %cuda_step.py,$(wildcard tests/benchmarks/bench_*.py)); do \
 		echo "== $$script"; python $$script || failed=1; done; \
 	for script in tests/benchmarks/bench_cuda_step.py tests/benchmarks/bench_fit.py; do \

@@ -220,7 +220,6 @@ class Capture:
         sample = Sample(self._samples, self.step, now, trigger, label)
         self._samples += 1
         sample.losses, sample.error = losses, error
-        sample.deadline = began + self._schedule.search_seconds(self.step, now)
         if heap is not None:
             sample.summary |= {"heap_bytes": heap[0], "heap_free_bytes": heap[1], "own_bytes": self.own_bytes}
         self.each_probe("before_sample", sample)

@@ -14,6 +14,7 @@ from .capture import LAST_CHANCE, warn
 from .launch import environment
 from .launch.options import Options
 from .probes.base import Row
+from .probes.objects.torch_layout import torch_layout
 from .probes.schedule import FORKS_IN_FULL, Schedule
 from .registry import PROBES, TORCH_PROBES
 from .runtime.background import Background, forget_threads
@@ -54,7 +55,6 @@ class Session(Stepping):
     def begin(self) -> None:
         setattr(sys, _SLOT, self)
         atexit.register(self._at_exit)
-        self.loop.watched = "torch" not in sys.modules
         self.add_probes(PROBES)
         self._imports.after("torch", lambda: self.guard(unnoticed, self._on_torch))
         if self.role == "child":
@@ -90,6 +90,7 @@ class Session(Stepping):
         torch = sys.modules["torch"]
         versions = {"torch": torch.__version__, "hip": torch.version.hip}
         self.describe((name, str(version)) for name, version in versions.items() if version)
+        torch_layout()  # Now, since its small test tensors would show in a traced step.
         self.add_probes(TORCH_PROBES)
         self.hooks = StepHooks(self._counter, self._imports, self.guard, self._before_backward, self.loop)
         self.hooks.install()
@@ -272,7 +273,7 @@ def stop(error: BaseException | None = None) -> None:
 
 
 def _importing() -> bool:
-    """Whether another thread is importing a library, whose half-made modules are unsafe to search."""
+    """Whether another thread is importing a library, whose half-made modules are unsafe to read."""
     return any(
         frame.f_code.co_name == "<module>"
         and frame.f_globals.get("__name__") != "__main__"

@@ -128,7 +128,7 @@ def why_unjudged(run: Run) -> str | None:
     best = 0
     for process in (p for p in loops(run) or run.processes() if p.index in sampled):
         stepped, _, pauses = histories(run, process)
-        # The count of nodes is known in each sample whose search for holders ran.
+        # The count of nodes is known in each sample with a dump of the heap.
         looks = [one.samples[one.samples["nodes"] >= 0] for one in (stepped, *pauses) if one]
         reach = int(looks[0]["step"].max(initial=0))
         if len(looks[0]) >= FEWEST_SAMPLES and reach < process.steps * _LEAST_REACH:

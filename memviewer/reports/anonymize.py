@@ -33,6 +33,7 @@ _VOCABULARY = {
     "samples": ("trigger",),
     "storages": ("category", "dtype", "shape"),
     "holders": ("origin",),
+    "holder_pools": ("pool",),
     "holder_sites": ("role",),
     "devices": ("device", "backend"),
     "usage": ("device",),

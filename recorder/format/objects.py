@@ -4,6 +4,8 @@ from .schema import DEVICE, PROCESS, SAMPLE, STEP, TIME, table
 
 CATEGORIES = ("parameter", "gradient", "optimizer", "activation", "other")
 UNREAD_BOUND = 0
+HEAP, MAPPED = "heap", "mapped"
+"""The pools of `holder_pools` that are no device's allocator."""
 
 _HOLDER = ("holder", "i4", "The `holder` number of a row of `holders` in the same sample.")
 
@@ -22,8 +24,12 @@ TABLES = (
         ),
         ("label", "text", "The name given to a manual sample."),
         ("seconds", "f4", "CPU time that it took."),
-        ("complete", "i1", "0 when the search for holders met its deadline."),
-        ("census", "i1", "1 when tensors that no searched name reaches were counted too."),
+        (
+            "complete",
+            "i1",
+            "0 when the dump lacks something, as the graphs while another thread is in backward.",
+        ),
+        ("census", "i1", "1 when the dump went on to libraries, what native code holds, and garbage."),
         ("nodes", "i8", "Live autograd nodes."),
         ("saved_bytes", "i8", "Bytes that only those nodes hold."),
         ("python_blocks", "i8", "Blocks in use from Python's object allocator."),
@@ -35,6 +41,7 @@ TABLES = (
         ("tensor_bytes", "i8", "The same."),
         ("own_bytes", "i8", "The same."),
         ("stacks_sampled", "i1", "1 when small CPU blocks may lack a stack: sizes by line are estimates."),
+        ("objects", "i8", "Python objects in the dump. Unknown where holders were estimated from a part."),
     ),
     table(
         "usage",
@@ -50,7 +57,7 @@ TABLES = (
         ("activation", "i8", "Tensors with a `grad_fn`, and tensors saved for backward."),
         ("other", "i8", "The rest."),
         ("trainable", "i8", "The part of `parameter` that an optimizer updates or that requires grad."),
-        ("estimated", "i1", "1 when `activation` and `other` rest on sampling."),
+        ("estimated", "i1", "1 when `activation` or `other` is an estimate."),
     ),
     table(
         "storages",
@@ -84,7 +91,11 @@ TABLES = (
         ("path", "text", "As `global agent.saved_actions[*][0]`. The same in every sample."),
         ("name", "text", "The last part of the path."),
         ("type", "text", "Type of the objects."),
-        ("origin", "text", "`user`, `library`, `cycle` (garbage), `grad-cycle`, `loop` or `unknown`."),
+        (
+            "origin",
+            "text",
+            "`user`, `library`, `cycle` (garbage), `grad-cycle`, `loop`, `native` or `unknown`.",
+        ),
         ("objects", "i8", "Objects that match the path."),
         ("items", "i8", "For containers, their total length."),
         ("bound", "i8", "The most items that they will take; 0 for a limit whose value could not be read."),
@@ -102,10 +113,22 @@ TABLES = (
         ("attached", "i8", "Tensors with a `grad_fn`."),
         ("nodes", "i8", "Autograd nodes."),
         ("oldest_step", "i8", "The step count since which its oldest content is known to exist."),
-        ("chained", "i1", "1 when later steps build on the graph or the value that it holds."),
+        ("chained", "i1", "1 when later steps build on the graph that it holds."),
         ("feeds_loss", "i1", "Just before backward: 1 when the loss was computed from its tensors."),
-        ("estimated", "i1", "1 when sizes are scaled up from a part."),
-        ("also", "text", "Another path that holds the same memory."),
+        ("estimated", "i1", "1 when sizes were scaled up from a part, as by version 0.2."),
+        ("also", "text", "The other paths that hold most of the same objects, one to a line."),
+        ("afresh", "i1", "1 when the source shows that this variable is made with no use of its old value."),
+        ("in_library", "i1", "1 when it is, or is part of, an object of a package besides torch and numpy."),
+    ),
+    table(
+        "holder_pools",
+        "Where a holder's bytes lie. One with no rows has its storages in the allocator of its `device`, "
+        "and the rest on the heap.",
+        PROCESS,
+        SAMPLE,
+        _HOLDER,
+        ("pool", "text", "A device's allocator; `heap`, also for tensors on numpy's memory; or `mapped`."),
+        ("bytes", "i8", "Its bytes there."),
     ),
     table(
         "holder_sites",
@@ -119,7 +142,7 @@ TABLES = (
     ),
     table(
         "graph_nodes",
-        "The walked part of each holder's autograd graphs, folded by node type.",
+        "The autograd graphs of the largest holders, folded by node type.",
         PROCESS,
         SAMPLE,
         _HOLDER,

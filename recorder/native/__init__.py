@@ -1,4 +1,4 @@
-"""The optional C extension that sees every allocation of torch's CPU allocator, with its Python stack."""
+"""The optional C extension that sees every allocation of torch's CPU allocator, and walks the heap."""
 
 from __future__ import annotations
 
@@ -67,15 +67,24 @@ def prepare(spool: str) -> str | None:
     return None
 
 
-def install() -> tuple[Any, int]:
-    """Hook the torch that the program has imported. Gives the `_hook` module and its clock."""
+def extension() -> Any:
+    """Return the `_hook` module, or None where it is switched off or was not built."""
     if _is_switched_off():
-        raise Unavailable(f"{SWITCH} is set")
+        return None
     try:
         from . import _hook
     except ImportError as error:
         reraise_if_interruption(error)
-        raise Unavailable(f"it was not built for Python {building.PYTHON} on this platform") from None
+        return None
+    return _hook
+
+
+def install() -> tuple[Any, int]:
+    """Hook the torch that the program has imported. Gives the `_hook` module and its clock."""
+    if _is_switched_off():
+        raise Unavailable(f"{SWITCH} is set")
+    if (_hook := extension()) is None:
+        raise Unavailable(f"it was not built for Python {building.PYTHON} on this platform")
     try:
         clock = _hook.install(MOST_BLOCKS, MOST_STACKS)
         _test(_hook)

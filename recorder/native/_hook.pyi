@@ -80,9 +80,6 @@ def mark(
 def take_cpu_peak() -> tuple[int, int]:
     """The peak of CPU bytes since the last call, with torch's mappings, and how much those add to it."""
 
-def is_mapped(address: int) -> bool:
-    """Whether it lies in a file or shared memory that torch has mapped since the step log was opened."""
-
 def drain_trace(
     zero: int, most: int, /
 ) -> tuple[bytes, list[int], list[str], list[tuple[int, int, int, str]]]:
@@ -91,6 +88,9 @@ def drain_trace(
 
 def instances(first: type, second: type, /) -> list[object] | None:
     """The live instances of two classes. None where the collector's lists cannot be read."""
+
+def dump_heap(*request: object) -> tuple[object, ...] | str:
+    """Walk the heap, as `native_walk.py` asks. Gives the result or the reason why not."""
 
 def start_fast_path(
     optimizer: object,

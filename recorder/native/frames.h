@@ -25,6 +25,21 @@ static inline PyCodeObject *frame_code(Frame *frame) { return frame->f_code; }
 static inline int frame_offset(Frame *frame) { return frame->f_lasti * 2; }
 static inline PyObject *code_first_local(PyCodeObject *code) { return PyTuple_GET_ITEM(code->co_varnames, 0); }
 
+static inline PyObject *frame_raw_slot(Frame *frame, Py_ssize_t number) { return frame->f_localsplus[number]; }
+/* A generator shows its frame as an object of its own. */
+static inline Frame *frame_of_object(PyObject *object) { return PyFrame_Check(object) ? (Frame *)object : NULL; }
+
+/* A frame's slots are its locals, then its cells, then the variables of its closure. */
+static inline Py_ssize_t code_slot_count(PyCodeObject *code) {
+    return code->co_nlocals + PyTuple_GET_SIZE(code->co_cellvars) + PyTuple_GET_SIZE(code->co_freevars);
+}
+
+static inline PyObject *code_slot_name(PyCodeObject *code, Py_ssize_t number) {
+    Py_ssize_t cell = number - code->co_nlocals, free = cell - PyTuple_GET_SIZE(code->co_cellvars);
+    if (cell < 0) return PyTuple_GET_ITEM(code->co_varnames, number);
+    return free < 0 ? PyTuple_GET_ITEM(code->co_cellvars, cell) : PyTuple_GET_ITEM(code->co_freevars, free);
+}
+
 /* An argument that a closure shares has moved to a cell behind the locals. */
 static inline PyObject *frame_slot(Frame *frame, int number) {
     PyCodeObject *code = frame->f_code;
@@ -42,9 +57,8 @@ static inline uint64_t frame_place(Frame *frame) {
 
 #if PY_VERSION_HEX >= 0x030E0000
 #include <internal/pycore_interpframe.h>
-#else
-#include <internal/pycore_frame.h>
 #endif
+#include <internal/pycore_frame.h>
 
 typedef _PyInterpreterFrame Frame;
 
@@ -64,6 +78,27 @@ static inline PyObject *frame_slot(Frame *frame, int number) {
 #else
     return frame->localsplus[number];
 #endif
+}
+
+static inline PyObject *frame_raw_slot(Frame *frame, Py_ssize_t number) {
+#if PY_VERSION_HEX >= 0x030E0000
+    return (PyObject *)(frame->localsplus[number].bits & ~(uintptr_t)Py_TAG_BITS);
+#else
+    return frame->localsplus[number];
+#endif
+}
+
+/* Of a frame object, or of a generator or coroutine, which all keep theirs in the same place. */
+static inline Frame *frame_of_object(PyObject *object) {
+    if (PyFrame_Check(object)) return ((PyFrameObject *)object)->f_frame;
+    PyGenObject *generator = (PyGenObject *)object;
+    return generator->gi_frame_state < FRAME_CLEARED ? (Frame *)&generator->gi_iframe : NULL;
+}
+
+static inline Py_ssize_t code_slot_count(PyCodeObject *code) { return code->co_nlocalsplus; }
+
+static inline PyObject *code_slot_name(PyCodeObject *code, Py_ssize_t number) {
+    return PyTuple_GET_ITEM(code->co_localsplusnames, number);
 }
 
 #if PY_VERSION_HEX < 0x030D0000

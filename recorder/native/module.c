@@ -3,6 +3,7 @@
 #include <Python.h>
 
 #include "fast_path.h"
+#include "heap_dump.h"
 #include "hook.h"
 #include "stacks.h"
 #include "step_functions.h"
@@ -269,7 +270,12 @@ static PyMethodDef functions[] = {
 static int digest_add(PyObject *module) { return PyModule_AddStringConstant(module, "DIGEST", SOURCE_DIGEST); }
 
 static PyModuleDef_Slot slots[] = {
-    {Py_mod_exec, step_functions_add}, {Py_mod_exec, fast_path_add}, {Py_mod_exec, digest_add}, {0}};
+    {Py_mod_exec, step_functions_add},
+    {Py_mod_exec, fast_path_add},
+    {Py_mod_exec, heap_functions_add},
+    {Py_mod_exec, digest_add},
+    {0},
+};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_hook", .m_methods = functions, .m_slots = slots};
 
 PyMODINIT_FUNC PyInit__hook(void) { return PyModuleDef_Init(&definition); }

@@ -5,6 +5,7 @@
 #include "context.h"
 #include "hook.h"
 #include "names.h"
+#include "tracked.h"
 
 static StepLog copy_of_log(void) {
     hook_lock();
@@ -127,15 +128,6 @@ static PyObject *take_cpu_peak(PyObject *module, PyObject *unused) {
     return Py_BuildValue("KK", peak, mapped);
 }
 
-static PyObject *is_mapped(PyObject *module, PyObject *argument) {
-    uint64_t address = PyLong_AsUnsignedLongLongMask(argument);
-    if (PyErr_Occurred()) return NULL;
-    hook_lock();
-    uint64_t mapping = step_log_mapping_at(address);
-    hook_unlock();
-    return PyBool_FromLong(mapping != 0);
-}
-
 static PyObject *as_string(uint32_t number) {
     const char *text = names_get_text(number);
     return PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "replace");
@@ -214,49 +206,28 @@ static PyObject *drain_trace(PyObject *module, PyObject *args) {
     return Py_BuildValue("NNNN", rows, stacks.list, texts.list, modules);
 }
 
-/* The collector's lists are read in place. `gc.get_objects` would write to every object's count, and so
- * copy a forked worker's whole heap; it also leaves out what `gc.freeze` has frozen. */
-
 typedef struct {
-    uintptr_t next, previous;
-} Link; /* PyGC_Head */
+    PyTypeObject *first, *second, *passed_over;
+    PyObject *found;
+} Instances;
 
-typedef struct {
-    Link head;
-    int threshold, count;
-} Generation;
-
-typedef struct {
-    Generation generations[3];
-    Link *youngest;
-    Generation permanent;
-} Collector; /* that part of its state, up to Python 3.13 */
+static void note_instance(PyObject *object, void *argument) {
+    Instances *wanted = argument;
+    PyTypeObject *type = Py_TYPE(object);
+    if (!(type->tp_flags & Py_TPFLAGS_HEAPTYPE) || type == wanted->passed_over) return;
+    if (PyType_IsSubtype(type, wanted->first) || PyType_IsSubtype(type, wanted->second))
+        append(&wanted->found, Py_NewRef(object));
+    else
+        wanted->passed_over = type;
+}
 
 static PyObject *instances(PyObject *module, PyObject *args) {
-    PyTypeObject *first, *second;
-    if (!PyArg_ParseTuple(args, "O!O!", &PyType_Type, &first, &PyType_Type, &second)) return NULL;
-    PyObject *found = PyList_New(0);
-    if (!found) return NULL;
-    /* The newest object is last in the youngest generation. */
-    Collector *collector = (Collector *)((Link *)found - 1)->next;
-    if (PY_VERSION_HEX >= 0x030E0000 || collector->youngest != &collector->generations[0].head) {
-        Py_DECREF(found);
-        Py_RETURN_NONE;
-    }
-    for (int age = 0; age < 4 && found; age++) {
-        Link *head = age < 3 ? &collector->generations[age].head : &collector->permanent.head;
-        PyTypeObject *passed_over = NULL;
-        for (Link *link = (Link *)head->next; link != head && found; link = (Link *)link->next) {
-            PyObject *object = (PyObject *)(link + 1);
-            PyTypeObject *type = Py_TYPE(object);
-            if (!(type->tp_flags & Py_TPFLAGS_HEAPTYPE) || type == passed_over || !Py_REFCNT(object)) continue;
-            if (PyType_IsSubtype(type, first) || PyType_IsSubtype(type, second))
-                append(&found, Py_NewRef(object));
-            else
-                passed_over = type;
-        }
-    }
-    return found;
+    Instances wanted = {0};
+    if (!PyArg_ParseTuple(args, "O!O!", &PyType_Type, &wanted.first, &PyType_Type, &wanted.second)) return NULL;
+    if (!(wanted.found = PyList_New(0))) return NULL;
+    if (for_each_tracked(note_instance, &wanted)) return wanted.found;
+    Py_DECREF(wanted.found);
+    Py_RETURN_NONE;
 }
 
 static PyMethodDef functions[] = {
@@ -271,7 +242,6 @@ static PyMethodDef functions[] = {
     {"assign", assign, METH_VARARGS},
     {"mark", mark, METH_VARARGS},
     {"take_cpu_peak", take_cpu_peak, METH_NOARGS},
-    {"is_mapped", is_mapped, METH_O},
     {"drain_trace", drain_trace, METH_VARARGS},
     {"instances", instances, METH_VARARGS},
     {NULL},

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
 from functools import cache, partial
 from typing import Any, ClassVar
 
 from .. import native
 from ..format import UNKNOWN
-from ..format.objects import CATEGORIES
 from ..format.timeline import TENSORS_OUTSIDE_MALLOC
 from ..runtime.unpatched import time
 from ..system.memory import heap_lacks
@@ -122,15 +120,11 @@ class Allocations(Probe):
     def on_sample(self, sample: Sample) -> None:
         sample.summary["stacks_sampled"] = int(self._sampled)
 
-    def count_older(self, sample: Sample, blocks: Iterable[tuple[int, float]]) -> None:
-        """From the sample's rows of `usage`, and the address and bytes of each CPU block behind them."""
+    def count_older(self, sample: Sample, found: int) -> None:
+        """From the bytes that the sample's dump has found in torch's CPU allocator."""
         older, live = self.older, self.live_bytes()
         if older != 0 and live is not None and (older is None or sample.summary.get("complete")):
-            rows = [row for row in sample.tables.get("usage", ()) if row["device"] == "cpu"]
-            hook = self.hook
-            mapped = sum(size for at, size in blocks if not hook.find(at) and hook.is_mapped(at))
-            found = sum(row[category] for row in rows for category in CATEGORIES)
-            unseen = max(round(found - live - mapped), 0)
+            unseen = max(found - live, 0)
             Allocations.older = unseen if older is None else min(older, unseen)  # They can only be freed.
 
     def forget(self) -> None:

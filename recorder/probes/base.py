@@ -44,8 +44,6 @@ class Sample:
         """Just before backward: the tensors that it starts from."""
         self.error: BaseException | None = None
         """The exception that ends the process."""
-        self.deadline = float("inf")
-        """The `time.thread_time` at which searches should stop."""
         self.follow_up: int | None = None
         """A probe may ask for the next sample within this many steps."""
         self.receipt = Receipt()
@@ -61,6 +59,7 @@ class Host(Protocol):
     """The recording of this process."""
 
     options: Options
+    began: float
     step: int
     """Steps completed."""
     step_seconds: float

@@ -13,7 +13,7 @@ CHANGE_PER_STEP, _LEFT_BY_SAMPLES = 150, 96 << 10
 """Bytes that are no change: half of the slowest leak reported, and what a deep sample leaves behind."""
 _PAGES = 2 << 20
 """The same for resident memory, which moves by whole arenas."""
-_OBJECT_BYTES = 64
+OBJECT_BYTES = 64
 """What a small Python object is taken to weigh. Their count is cheap to read, and their sizes are not."""
 
 
@@ -44,7 +44,7 @@ class Changes(Probe):
             return True
         slow = CHANGE_PER_STEP * (now.step - then.step)
         tensors = sum(abs(size - then.tensors.get(device, 0)) for device, size in now.tensors.items())
-        others = abs(now.heap - then.heap) + abs(now.objects - then.objects) * _OBJECT_BYTES
+        others = abs(now.heap - then.heap) + abs(now.objects - then.objects) * OBJECT_BYTES
         return tensors > slow or others > slow + _LEFT_BY_SAMPLES
 
     def _read(self) -> _Reading:

@@ -1,14 +1,15 @@
-"""When to take a deep sample: at widening intervals, within an allowance of 2 s plus 1% of the run."""
+"""When to take a deep sample: at widening intervals, within 1% of the run and a head start for short runs."""
 
 from __future__ import annotations
 
 import math
 
-_ALLOWANCE, _SHARE = 2.0, 0.01
+_ALLOWANCE, _SHARE = 3.0, 0.01
 FORKS_IN_FULL = 8
 _WIDENING = 0.15
 _LONGEST_PAUSE = 300.0
-_SHORTEST_SEARCH, _LONGEST_SEARCH = 0.25, 1.0
+_LONG_RUN = 600.0
+"""Seconds by which the head start has been paid back, so that only the share is left."""
 # The allowance is handed out over this many doublings of the step count, so that some is left for later.
 _DOUBLINGS = 9
 _FIRST_SKIP, _LONGEST_SKIP = 60, 4
@@ -54,13 +55,13 @@ class Schedule:
             return 0.0
         progress = max(math.log2(step + 1), self._timed / 4)
         released = self._before + (self._allowance - self._before) * min(1.0, (1 + progress) / _DOUBLINGS)
-        return released + _SHARE * (now - self._began) - self._spent
+        seconds = now - self._began
+        head_start = released * max(1 - seconds / _LONG_RUN, 0.0)
+        # The dump at the end is paid for in advance.
+        return head_start + _SHARE * seconds - self._spent - self._latest * (seconds > _LONG_RUN / 2)
 
     def _affords(self, step: int, now: float) -> bool:
         return self._left(step, now) >= self._cost
-
-    def search_seconds(self, step: int, now: float) -> float:
-        return min(max(self._left(step, now) / 2, _SHORTEST_SEARCH), _LONGEST_SEARCH)
 
     def due_at_step(self, step: int, now: float) -> bool:
         """One that cannot be afforded is not asked for at every step, which would shut out the fast path."""
@@ -101,7 +102,7 @@ class Schedule:
         if trigger in ("manual", "oom"):
             return  # Those that were asked for must not starve the ones that a verdict needs.
         self._spent += seconds
-        # A sample with a census costs many times more than the next will.
+        # A dump of the whole heap costs many times more than the next will.
         self._cost, self._latest, self._last_time = min(seconds, self._latest), seconds, now
         if trigger == "step":
             # One that ends the longest skip is no sign of a change.

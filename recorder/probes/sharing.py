@@ -7,7 +7,7 @@ from .base import Host, Probe, Sample
 
 
 class Sharing(Probe):
-    """Comes after the holder search, so as to leave out the pages that the search itself un-shares."""
+    """Comes after the dump of the heap, so as to leave out the pages that the dump itself un-shares."""
 
     name = "sharing"
 

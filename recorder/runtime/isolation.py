@@ -84,7 +84,7 @@ def profiles_operators() -> bool:
     return bool(getattr(sys.modules.get("torch.autograd.profiler"), "_is_profiler_enabled", False))
 
 
-def undisturbed(work: Callable[..., None], *args: Any) -> None:
+def undisturbed(work: Callable[..., object], *args: Any) -> None:
     """Call it unseen by torch's tracers, modes and transforms, and keep the GIL meanwhile.
 
     Another thread then runs only where we let it, so a check and the read after it belong together.
@@ -108,7 +108,7 @@ def undisturbed(work: Callable[..., None], *args: Any) -> None:
             time.sleep(0)  # Wakes a thread that began to wait with the long interval.
 
 
-def _unseen_by_torch(core: Any, work: Callable[..., None], args: tuple[Any, ...]) -> None:
+def _unseen_by_torch(core: Any, work: Callable[..., object], args: tuple[Any, ...]) -> None:
     # Under the tracer of `torch.jit.trace`, even reading a size adds a node to the program's graph.
     tracer = core._get_tracing_state()
     try:

@@ -135,13 +135,19 @@ def _unobserved(accessor: Callable[[Any], T], sparse: Any) -> T:
     """
     core = _torch().core
     layers = core._dispatch_keyset_full() - core._dispatch_keyset_full_after(core.DispatchKey.Python)
+    with core._ExcludeDispatchKeyGuard(layers):
+        return without_observers(accessor, sparse)
+
+
+def without_observers(work: Callable[..., T], *args: Any) -> T:
+    """Call it with this thread's operators hidden from profilers."""
+    autograd = _torch().core._autograd
     was_observed = _is_observed()()
     try:
-        core._autograd._enable_record_function(False)
-        with core._ExcludeDispatchKeyGuard(layers):
-            return accessor(sparse)
+        autograd._enable_record_function(False)
+        return work(*args)
     finally:
-        core._autograd._enable_record_function(was_observed)
+        autograd._enable_record_function(was_observed)
 
 
 @cache

@@ -71,8 +71,6 @@ class StepHooks:
             patch.remove for patch in hook_batches(lambda: self._call(self._counter.event, "batch"))
         ]
         GraphReplays(self._counter, self._call, self._traced).install(self._undo)
-        if not hasattr(self._torch._C._autograd.SavedTensor, "data"):
-            self._watch_packing()
         if self._counter.accepts("model"):
             self._hook_models(self._torch.nn.Module)
             self._imports.after("torch._dynamo", lambda: self._guard(self._give_way_to_dynamo))
@@ -158,15 +156,6 @@ class StepHooks:
         # A compiled optimizer step calls no hook, so the backward before it stands in.
         silent, self._optimizer_seen = self._optimizer_compiled and not self._optimizer_seen, False
         self._counter.event("optimizer" if silent and self._counter.source == "optimizer" else "backward")
-
-    def _watch_packing(self) -> None:
-        def packing(hooks: object) -> None:
-            self._loop.packs = True
-
-        kind = self._torch.autograd.graph.saved_tensors_hooks
-        uncompiled(packing)
-        self._undo.append(Patch(kind, "__enter__", Announced(kind.__enter__, packing)).remove)
-        self._loop.packs = False
 
     def _hook_models(self, kind: Any) -> None:
         module = self._torch.nn.Module

@@ -13,8 +13,4 @@ class Loop:
         """Threads, by their identifier."""
         self.stop_backward = True
         """Whether a backward must first see the recorder, because a sample is due."""
-        self.packs: bool | None = None
-        """Whether hooks on saved tensors, as checkpointing has, were used. Watched only on an older torch."""
-        self.watched = False
-        """Whether the hooks have been there since torch was imported."""
         self.fast_path = FastPath()

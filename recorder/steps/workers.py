@@ -12,7 +12,7 @@ from ..runtime.unpatched import interpreter, time
 from ..system.memory import Footprint
 
 YOUTH = 1.0
-"""Seconds. A worker that ends sooner, and has not grown, is not worth a search."""
+"""Seconds. A worker that ends sooner, and has not grown, is not worth a dump."""
 _WATCHED_BATCHES = 5
 """Later, growth is looked for when the count of batches has doubled. Each look reads /proc."""
 

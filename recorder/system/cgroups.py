@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 import math
+from itertools import product
 
 from ..runtime.interruptions import ignoring
+from ..runtime.unpatched import os
 from .descriptors import exists, read_file
+
+_UNKNOWN_KIB = 1 << 40
 
 
 def read_text(path: str) -> str:
     """A file of the kernel's; empty where there is none."""
     return read_file(path).decode("utf-8", "surrogateescape")
+
+
+def read_numbers(path: str) -> dict[str, int]:
+    """A file of `name number` lines."""
+    lines = map(str.split, read_text(path).splitlines())
+    return {words[0].rstrip(":"): int(words[1]) for words in lines if len(words) > 1 and words[1].isdigit()}
 
 
 def group_folders(pid: int, controller: str, root: str = "") -> tuple[tuple[str, ...], bool]:
@@ -23,6 +33,33 @@ def group_folders(pid: int, controller: str, root: str = "") -> tuple[tuple[str,
     # A container may see its own group at the top, under a path that is the host's.
     folders = ("/".join([top, *parts[:depth]]) for depth in range(len(parts), -1, -1))
     return tuple(filter(exists, folders)), unified
+
+
+def memory_room(folders: tuple[str, ...], unified: bool, available: int, total: int) -> tuple[int, int]:
+    """Return the bytes that are left and the limit, from those of the machine and of the groups."""
+    limit = total
+    # Above `memory.high` a process is not killed, but it is slowed almost to a stop.
+    limit_files, used_file, prefix = (
+        (("memory.max", "memory.high"), "memory.current", "")
+        if unified
+        else (("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_")
+    )
+    for folder, limit_file in product(folders, limit_files):
+        with ignoring(ValueError):
+            if (most := int(read_text(f"{folder}/{limit_file}"))) < total:
+                sizes = read_numbers(f"{folder}/memory.stat")
+                # The kernel drops cached files before it kills.
+                cached = sizes.get(f"{prefix}inactive_file", 0) + sizes.get(f"{prefix}active_file", 0)
+                left = max(most - int(read_text(f"{folder}/{used_file}")) + cached, 0)
+                available, limit = min(available, left), min(limit, most)
+    return available, limit
+
+
+def own_memory_room() -> int:
+    """Return the bytes that this process can still take."""
+    machine = read_numbers("/proc/meminfo")
+    available, total = (1024 * machine.get(name, _UNKNOWN_KIB) for name in ("MemAvailable", "MemTotal"))
+    return memory_room(*group_folders(os.getpid(), "memory"), available, total)[0]
 
 
 def cpu_quota(pid: int, root: str = "") -> float:

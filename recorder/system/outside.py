@@ -4,19 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import product
 from typing import NamedTuple
 
 import psutil
 
 from ..format import UNKNOWN
-from .cgroups import group_folders, read_text
-
-
-def _numbers(path: str) -> dict[str, int]:
-    """A file of `name number` lines."""
-    lines = map(str.split, read_text(path).splitlines())
-    return {words[0].rstrip(":"): int(words[1]) for words in lines if len(words) > 1 and words[1].isdigit()}
+from .cgroups import group_folders, memory_room, read_numbers, read_text
 
 
 def usage(pid: int) -> dict[str, float]:
@@ -76,24 +69,10 @@ class MemoryGroup(NamedTuple):
     def room(self) -> dict[str, float]:
         """The columns `available_bytes` and `limit_bytes`."""
         machine = psutil.virtual_memory()
-        available, limit = machine.available, machine.total
-        # Above `memory.high` a process is not killed, but it is slowed almost to a stop.
-        limit_files, used_file, prefix = (
-            (("memory.max", "memory.high"), "memory.current", "")
-            if self.unified
-            else (("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_")
-        )
-        for folder, limit_file in product(self.folders, limit_files):
-            with suppress(ValueError):
-                if (most := int(read_text(f"{folder}/{limit_file}"))) < machine.total:
-                    sizes = _numbers(f"{folder}/memory.stat")
-                    # The kernel drops cached files before it kills.
-                    cached = sizes.get(f"{prefix}inactive_file", 0) + sizes.get(f"{prefix}active_file", 0)
-                    left = max(most - int(read_text(f"{folder}/{used_file}")) + cached, 0)
-                    available, limit = min(available, left), min(limit, most)
+        available, limit = memory_room(self.folders, self.unified, machine.available, machine.total)
         return {"available_bytes": available, "limit_bytes": limit}
 
     def oom_kills(self) -> int:
         """How many processes of the group the kernel has killed for want of memory."""
         name = "memory.events" if self.unified else "memory.oom_control"
-        return _numbers(f"{self.folders[0]}/{name}").get("oom_kill", 0) if self.folders else 0
+        return read_numbers(f"{self.folders[0]}/{name}").get("oom_kill", 0) if self.folders else 0

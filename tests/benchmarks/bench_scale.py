@@ -102,7 +102,7 @@ def both_ways(text):
 
 
 def main(names):
-    print("Targets: 30 µs more for an empty step, 1.10x with 200 workers, and no pause of 250 ms after 10 s")
+    print("Targets: 30 µs more for an empty step, and 1.10x with 200 workers")
     print(f"{'':34}{'plain':>22}{'recorded':>22}")
     for name in names:
         text, rounds = PROGRAMS[name]

@@ -120,9 +120,7 @@ def test_a_leak_is_told_once_while_the_program_runs_unless_that_is_turned_off(tm
         assert told.poll() is None
         rests = [job.communicate(timeout=120)[1] for job in (told, silenced, healthy)]
     assert (
-        warning.startswith("memviewer: a leak of about 9")
-        and "global kept[*]" in warning
-        and "gone in" in warning
+        warning.startswith("memviewer: a leak of 9") and "global kept[*]" in warning and "gone in" in warning
     )
     assert ["LEAK" in rest for rest in rests] == [True, True, False]
     assert not any("memviewer: " in rest for rest in rests)

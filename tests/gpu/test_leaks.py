@@ -140,7 +140,7 @@ BRIEF_CYCLE = """
 
     optimizer = torch.optim.SGD([torch.zeros(1, device="cuda", requires_grad=True)], 0.1)
     for step in range(100):
-        node = [torch.empty(1 << 20, dtype=torch.uint8, device="cuda")]
+        node = [torch.empty(1 << 26, dtype=torch.uint8, device="cuda")]
         node.append(node)
         del node
         assert [[] for _ in range(3000)]
@@ -151,4 +151,4 @@ BRIEF_CYCLE = """
 def test_garbage_that_no_sample_meets_is_known_from_what_the_collector_frees(own):
     (leak,) = leaks_among(own["brief_cycle"])
     assert (leak.kind, leak.device) == ("reference-cycle", "cuda:0")
-    assert leak.bytes_per_step == pytest.approx(1 << 20, rel=0.05)
+    assert leak.bytes_per_step == pytest.approx(1 << 26, rel=0.05)

@@ -250,7 +250,7 @@ def test_a_death_after_the_samples_are_used_up_is_still_explained(tmp_path):
     assert lines(finding, "failed") == [recording.line("return torch.empty(")]
 
 
-def test_a_search_that_cannot_finish_still_gives_the_cause(tmp_path):
+def test_a_program_with_very_many_names_still_gets_its_cause(tmp_path):
     text = program("""
         for _ in range(10):
             train(64)
@@ -261,8 +261,6 @@ def test_a_search_that_cannot_finish_still_gives_the_cause(tmp_path):
         train(200_000)
     """)
     recording = record_on_gpu(tmp_path, text, code=1)
-    with open_run(str(recording.path)) as run:
-        assert run.table("samples")["complete"][-1] == 0
     (finding,) = failures(recording)
     assert recording.report["ooms"][-1]["cause"] == "activations"
     assert "memviewer run" not in finding["fix"]

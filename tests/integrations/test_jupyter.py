@@ -1,5 +1,6 @@
 """A real kernel, driven as a notebook drives it."""
 
+import re
 import sys
 import textwrap
 
@@ -91,7 +92,8 @@ def test_results_and_errors_of_earlier_cells_are_named_with_a_fix_that_frees_the
     cell(f"def forward():\n    hidden = torch.ones({5 * MIB})\n    raise ValueError\nforward()", "error")
     cell("rec.snapshot()\nrec.stop()")
     (warning,) = (f for f in report(folder / "dead.h5")["findings"] if "notebook" in f["summary"])
-    assert f"Out[{number}] 40.0 MiB, sys.last_traceback 20." in warning["summary"]
+    # The frames of the traceback also lead to the shell's own objects.
+    assert re.search(rf"Out\[{number}\] 40.0 MiB, sys.last_traceback 2[01]\.", warning["summary"])
     commands = warning["fix"].split("`")
     cell(f"{commands[1]}\n{commands[5]}")
     cell("rec = Recorder('freed.h5').start()\nrec.snapshot()\nrec.stop()")

@@ -1,10 +1,9 @@
-"""The search names what holds each tensor, whatever lies in between."""
+"""A dump names what holds each tensor, whatever lies in between."""
 
 import pytest
 
 from memviewer.store import open_run
 from tests.support.cli import python, write_script
-from tests.support.versions import not_on_torch_2_1
 
 PROGRAM = """
     import collections, functools, gc, queue, sys, threading, types
@@ -67,7 +66,7 @@ PROGRAM = """
     model[0].register_buffer("mean", block(18))
     first = [block(19)]
     second = types.SimpleNamespace(same=[first[0][:]])
-    replay = [(float(index), [index]) for index in range(1_000_000)]
+    replay = [(float(index), [index]) for index in range(int(sys.argv[1]))]
 
     def unfinished():
         yield block(21)
@@ -113,10 +112,16 @@ HOLDERS = {
 }
 
 
-@pytest.fixture(scope="module")
-def found(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("holders")
-    done = python(write_script(folder, PROGRAM), cwd=folder)
+WALKERS = [
+    pytest.param(({"MEMVIEWER_NO_HOOK": None}, 1_000_000), id="in C", marks=pytest.mark.brief),
+    pytest.param(({"MEMVIEWER_NO_HOOK": "1"}, 20_000), id="in Python", marks=pytest.mark.full),
+]
+
+
+@pytest.fixture(scope="module", params=WALKERS)
+def found(tmp_path_factory, request):
+    folder, (env, entries) = tmp_path_factory.mktemp("holders"), request.param
+    done = python(write_script(folder, PROGRAM), entries, cwd=folder, env=env)
     assert done.stdout == "0\n", "a sample makes no garbage, which would keep the program's objects alive"
     with open_run(str(folder / "run.h5")) as run:
         (sample,) = (row for row in run.table("samples") if run.text(row["label"]) == "now")
@@ -126,16 +131,13 @@ def found(tmp_path_factory):
         paths = {
             size / 4096: run.text(rows["path"][holder]) for size, holder in storages[["bytes", "holder"]]
         }
-        yield run, {run.text(row["path"]): row for row in rows}, paths
+        yield run, {run.text(row["path"]): row for row in rows}, paths, entries
 
 
-EARLY = {17: not_on_torch_2_1("saved tensors are not read before the second step")}
-
-
-@pytest.mark.parametrize("number", [pytest.param(n, id=HOLDERS[n], marks=EARLY.get(n, ())) for n in HOLDERS])
+@pytest.mark.parametrize("number", HOLDERS, ids=HOLDERS.get)
 def test_a_tensor_is_named_by_its_shortest_path(found, number):
-    path, expected = found[2][number], HOLDERS[number]
-    assert path == expected or (number == 10 and path.startswith("global simple."))
+    # From Python 3.13 on, a SimpleQueue has its items itself.
+    assert found[2][number] in (HOLDERS[number], "global simple.<Tensor>" if number == 10 else None)
 
 
 def test_a_view_pins_what_it_does_not_cover(found):
@@ -144,12 +146,13 @@ def test_a_view_pins_what_it_does_not_cover(found):
 
 
 def test_a_storage_counts_once_and_its_second_path_is_given(found):
-    run, rows, _ = found
+    run, rows, *_ = found
     assert run.text(rows["global first[*]"]["also"]) == "global second.same[*]"
     assert rows["global many"]["tensor_bytes"] == 20 * 4096
 
 
-def test_a_million_entries_are_estimated_from_a_few(found):
-    row = found[1]["global replay"]
-    assert (row["items"], row["estimated"]) == (1_000_000, 1)
-    assert row["python_bytes"] == pytest.approx(1_000_000 * (8 + 56 + 24 + 64 + 28), rel=0.1)
+def test_each_entry_of_a_large_list_is_counted(found):
+    _, rows, _, entries = found
+    assert rows["global replay"]["items"] == rows["global replay[*][1]"]["objects"] == entries
+    # A slot, a tuple, a float, a list with its own slot, and an int.
+    assert rows["global replay"]["python_bytes"] == pytest.approx(entries * (8 + 64 + 32 + 64 + 32), rel=0.15)

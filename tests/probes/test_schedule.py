@@ -56,7 +56,7 @@ LATE = """
 """
 LEAKS = {
     "tensors": {"item": "torch.ones(1000)", "start": 1900, "spare": 0},
-    "objects": {"item": "[step + n + 0.5 for n in range(125)]", "start": 1900, "spare": 0},
+    "objects": {"item": "[step + n + 0.5 for n in range(100)]", "start": 1900, "spare": 0},
     "as_much_is_freed": {"item": "bytes(4000)", "start": 200, "spare": 2800},
 }
 
@@ -99,3 +99,16 @@ def test_a_short_run_whose_samples_are_costly_still_gets_enough_for_a_verdict():
             schedule.taken("step", step, now=0.0, seconds=1.0, follow_up=None)
             taken.append(step)
     assert len(taken) == FEWEST_SAMPLES
+
+
+@pytest.mark.parametrize("cost", [0.005, 0.2, 0.8])
+@pytest.mark.parametrize("step_seconds", [0.01, 2.0])
+def test_dumps_take_at_most_one_percent_of_a_run_of_ten_minutes(cost, step_seconds):
+    schedule, spent = Schedule(now=0.0), cost  # the one at the end
+    schedule.restart(final=True)
+    for step in range(1, round(600 / step_seconds) + 1):
+        now = step * step_seconds
+        if step >= schedule.next_step and (schedule.due_at_step(step, now) or schedule.may_hurry(step, now)):
+            schedule.taken("step", step, now, cost, follow_up=1)
+            spent += cost
+    assert FEWEST_SAMPLES * cost < spent <= 6.0

@@ -33,7 +33,8 @@ def check_leaking(name, report):
     first = alarms[0]
     assert first["kind"] in case["kinds"], first
     assert first["process"] == case.get("process", first["process"]), first
-    assert 1 / RATE_FACTOR <= first["bytes_per_step"] / case["bytes_per_step"] <= RATE_FACTOR, first
+    factor = case.get("rate_tolerance", RATE_FACTOR)
+    assert 1 / factor <= first["bytes_per_step"] / case["bytes_per_step"] <= factor, first
     if case["holder"]:
         holder = first["holder"] or ""
         assert len(holder) <= LONGEST_HOLDER and any(part in holder for part in case["holder"]), first

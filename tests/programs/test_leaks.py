@@ -11,6 +11,7 @@ BRIEF = [
     "dataset_cache_in_worker.py",
     "episode_list_never_cleared.py",
     "recursive_closure_cycle.py",
+    "rollout_written_with_grad.py",
     "slice_pins_storage.py",
     "ok_bounded_replay.py",
 ]

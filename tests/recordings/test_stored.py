@@ -54,6 +54,14 @@ def test_a_healthy_run_raises_no_alarm(ask, name):
     leak_cases.check_healthy(f"{name}.py", ask("report", f"{name}.h5"))
 
 
+def test_nodes_that_were_counted_at_one_typical_size_are_fitted_to_malloc(ask):
+    name = "running_total_of_loss"
+    (leak,) = leak_cases.leaks_in(ask("report", f"{name}.h5"))
+    assert leak["bytes_per_step"] == pytest.approx(
+        leak_cases.EXPECTED[f"{name}.py"]["bytes_per_step"], rel=0.03
+    )
+
+
 def test_a_repair_is_confirmed(ask):
     name = "episode_list_never_cleared"
     leak_cases.check_repaired(f"{name}.py", ask("report", f"fixed_{name}.h5"))

@@ -111,7 +111,7 @@ class Failure:
             self.largest_usable = int(blocks["size"].max(initial=0))
 
     def _usage(self, run: Run, rows: Rows, samples: list[int]) -> dict[str, int]:
-        """Allocated bytes by category. Where the search for tensors fell short, the rest is inferred."""
+        """Allocated bytes by category. Where the dump lacks tensors, the rest is inferred."""
         own = rows[np.isin(rows["sample"], samples)][:1]
         usage = {name: int(own[name].max(initial=0)) for name in CATEGORIES}
         allocated = self.allocated or 0

@@ -41,7 +41,7 @@ def holder_tree(run: Run, process: int, sample: int, baseline: int | None = None
         (by_path[parent].children if parent in by_path else roots).append(holder)
         by_path[path] = holder
     if baseline is not None and baseline != sample:
-        # A search that met its deadline says nothing of the paths that it lacks.
+        # A dump that is not complete says nothing of the paths that it lacks.
         if facts[baseline]["complete"] != 0:
             for holder in by_path.values():
                 holder.growth, holder.items_growth = holder.retained, holder.items

@@ -10,18 +10,18 @@ import numpy as np
 
 from memviewer.analysis.common.finding import Share
 from memviewer.analysis.growth.detect import Floats
-from memviewer.analysis.growth.thresholds import FEWEST_SAMPLES, LOADING_SECONDS, MAIN_SHARE, STEPS_PER_SECOND
+from memviewer.analysis.growth.thresholds import FEWEST_SAMPLES, LOADING_SECONDS, STEPS_PER_SECOND
+from memviewer.store.core.estimates import Pools
 from memviewer.store.core.holder_paths import PathPart, parse_part, shortened, variable_name
 from memviewer.store.core.run import Axis, Process, Run
 from memviewer.store.core.tables import Rows
+from recorder.format.objects import HEAP
 
 _MOST_SAMPLES, _MOST_POINTS, _MOST_PAUSES = 240, 1000, 8
 """These bound the time that the analysis of a long run takes."""
 _LAST_LOOKS = ("exit", "error")
-_CENSUS_ORIGINS = ("cycle", "grad-cycle", "loop", "unknown")
-"""Of holders that only a census finds."""
 _CONTENTS = ("tensor_bytes", "python_bytes", "saved_bytes", "node_bytes")
-"""The columns of `holders` that sum to `retained_bytes`. Those that may be estimated too high come last."""
+"""The columns of `holders` that sum to `retained_bytes`."""
 
 
 class Track:
@@ -29,8 +29,10 @@ class Track:
 
     def __init__(self, history: History, rows: Rows, places: Any) -> None:
         samples = history.samples
-        sound = _not_cut_short(rows, samples["complete"][places] == 0)
-        rows, places = rows[sound], places[sound]
+        if rows["nodes"].max() > 0:
+            # A dump that could not read graphs makes it look emptier.
+            is_sound = (rows["nodes"] > 0) | (samples["complete"][places] != 0)
+            rows, places = rows[is_sound], places[is_sound]
         self.history, self.rows, self.last = history, rows, rows[-1]
         self.path, name, self.type, self.origin = (
             history.run.text(self.last[column]) for column in ("path", "name", "type", "origin")
@@ -40,10 +42,13 @@ class Track:
         self.children: list[Track] = []
         # A sample that could not have found it says nothing about it.
         known = (np.arange(len(samples)) >= places[0]) & (samples["complete"] != 0)
-        known &= samples["census"] == 1 if self.origin in _CENSUS_ORIGINS else True
+        self.needs_whole_dump = bool(self.origin != "user" and (samples["census"][places] == 1).all())
+        """Whether the program's own names do not reach it."""
+        if self.needs_whole_dump:
+            known &= samples["census"] == 1
         known[places] = True
         # A container that first shows with one item was empty before.
-        known[max(places[0] - 1, 0)] |= rows["items"][0] == 1
+        known[max(places[0] - 1, 0)] |= rows["items"][0] == 1 and not self.needs_whole_dump
         # At the end the functions have returned, and the program may have tidied up.
         if history.has_last_look and len(rows) > 1:
             seen = places[-1] == len(samples) - 1
@@ -66,6 +71,28 @@ class Track:
     def at(self, x: Floats, *columns: str) -> Floats:
         """The sum of some columns, at other places."""
         return np.interp(x, self.x, sum(map(self.__getitem__, columns), np.zeros(len(self.x))), left=0.0)
+
+    def in_pools(self, x: Floats, *names: str) -> Floats:
+        """Its bytes in some of the pools of `holder_pools`, at other places."""
+        sizes = np.zeros(len(self.x))
+        for name in names:
+            sizes[self._places] += self._by_pool.get(name, 0)
+        # What a whole dump first shows may have been there before.
+        return np.interp(x, self.x, sizes, left=None if self.needs_whole_dump else 0.0)
+
+    @cached_property
+    def _by_pool(self) -> dict[str, Floats]:
+        rows, run = self.rows, self.history.run
+        storages = np.maximum(rows["tensor_bytes"], 0) + np.maximum(rows["saved_bytes"], 0)
+        pools = {HEAP: (rows["retained_bytes"] - storages).astype(np.float64)}
+        for device in np.unique(rows["device"]).tolist():
+            name = run.text(device) or "cpu"
+            pools[name] = pools.get(name, 0) + np.where(rows["device"] == device, storages, 0.0)
+        for index, key in enumerate(rows[["sample", "holder"]].tolist()):
+            if (given := self.history.holder_pools.get(key)) is not None:
+                for name in {*pools, *given}:
+                    pools.setdefault(name, np.zeros(len(rows)))[index] = given.get(name, 0)
+        return pools
 
     def series(self, *columns: str, without: Sequence[Track] = ()) -> Floats:
         """The same at its own places, less that of some holders below it."""
@@ -116,15 +143,6 @@ class Track:
         yield self
         for child in self.children:
             yield from child.below()
-
-
-def _not_cut_short(rows: Rows, met_deadline: Any) -> Any:
-    """A search that met its deadline makes a container look emptier, or its many new items tiny."""
-    sizes, items = (
-        np.append(0, np.maximum.accumulate(rows[name])[:-1]) for name in ("retained_bytes", "items")
-    )
-    least = sizes * np.maximum(MAIN_SHARE * rows["items"] / np.maximum(items, 1), 1)
-    return ~(met_deadline & (rows["items"] > items) & (rows["retained_bytes"] < least))
 
 
 class History:
@@ -208,6 +226,10 @@ class History:
     def sampled(self, column: str) -> tuple[Floats, Floats]:
         values = self.samples[column][self.running]
         return self.x[self.running][values >= 0], values[values >= 0].astype(np.float64)
+
+    @cached_property
+    def holder_pools(self) -> Pools:
+        return self.run.holder_pools(self.process.index)
 
     @cached_property
     def tracks(self) -> list[Track]:

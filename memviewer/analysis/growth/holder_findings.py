@@ -16,7 +16,7 @@ from memviewer.analysis.growth.history import History, Track
 from memviewer.analysis.growth.holders import Growth, Outcome
 from memviewer.analysis.growth.rules import Facts, fix_text, rule_for, variables
 from memviewer.common.units import counted, format_bytes
-from memviewer.store.core.holder_paths import PathLink, shortened
+from memviewer.store.core.holder_paths import PathLink, shortened, without_indexes
 from recorder.format.objects import UNREAD_BOUND
 
 _MOST_GROWTHS, _MOST_OTHERS, _MOST_NOTES = 200, 4, 2
@@ -37,11 +37,11 @@ class HolderGroup:
 
     @property
     def rate(self) -> float:
-        return sum(growth.rate + growth.correction for growth in self.growths)
+        return sum(growth.rate for growth in self.growths)
 
     @property
     def size(self) -> int:
-        return round(sum(g.size + g.correction * (g.track.x[-1] - g.since) for g in self.growths))
+        return sum(growth.size for growth in self.growths)
 
     @property
     def pace(self) -> str:
@@ -53,13 +53,7 @@ class HolderGroup:
 
     @property
     def shares(self) -> tuple[Share, ...]:
-        """One for each holder, and one for what the counters add to them or take away."""
-        shares = [growth.track.share(growth.inner) for growth in self.growths]
-        if corrected := [growth for growth in self.growths if growth.correction]:
-            x = np.unique(np.concatenate([growth.track.x for growth in corrected]))
-            sizes = sum((g.correction * (x.clip(g.since, g.track.x[-1]) - g.since) for g in corrected), 0 * x)
-            shares.append(self.history.share(x, sizes))
-        return tuple(shares)
+        return tuple(growth.track.share(growth.inner) for growth in self.growths)
 
     def count(self, column: str, noun: str) -> str:
         return "about " * self.first.estimated + counted(self.total(column), noun)
@@ -77,7 +71,7 @@ def findings(growths: list[Growth], before_backward: History) -> Iterator[Findin
 
     for outcome, describe in _DESCRIPTIONS.items():
         alike = [growth for growth in growths if growth.outcome is outcome]
-        alike.sort(key=lambda growth: -(growth.rate + growth.correction or growth.size))
+        alike.sort(key=lambda growth: -(growth.rate or growth.size))
         groups = _grouped([Facts(growth, feeds_loss(growth.track)) for growth in alike[:_MOST_GROWTHS]])
         taken = {growth.track for growth in alike}
         for group in (group for group in groups if group.facts.is_chain):
@@ -89,13 +83,14 @@ def findings(growths: list[Growth], before_backward: History) -> Iterator[Findin
 
 
 def _grouped(all_facts: list[Facts]) -> list[HolderGroup]:
-    """Those with the same fix that one object has, or that one line adds to."""
+    """Join those with one fix and one owner, line or function, and those in layers that are alike."""
     groups: list[HolderGroup] = []
     known: dict[object, HolderGroup] = {}
     for facts in all_facts:
         track = facts.track
         model = track.chain[0] if track.type == "Parameter" or facts.attribute == "grad" else None
-        shared = (*evidence.storing_lines(track)[:1], track.parent, model)
+        scope = (track.part.link, track.part.function) if facts.is_chain and track.parent is None else None
+        shared = (*evidence.storing_lines(track)[:1], track.parent, model, scope, without_indexes(track.path))
         keys = [(facts.growth.kind, rule_for(facts), key) for key in shared if key is not None]
         if group := next((known[key] for key in keys if key in known), None):
             group.growths.append(facts.growth)
@@ -139,8 +134,8 @@ def _finding(group: HolderGroup, severity: Severity, kind: Kind, title: str, sum
     first, track = group.first, group.track
     others = [growth.trail[-1].path for growth in group.growths[1:]] + [t.path for t in group.companions]
     # A second path matters where it holds the items themselves: clearing the first would then free nothing.
-    seconds = (inner.last["also"] for inner in first.trail[1:] or first.trail)
-    others += [group.history.run.text(path) for path in seconds if path][:1]
+    for inner in first.trail[1:] or first.trail:
+        others += group.history.run.text(inner.last["also"]).splitlines()
     return Finding(
         severity,
         kind,
@@ -171,6 +166,9 @@ def _holder_note(growth: Growth) -> str | None:
 def _leak(group: HolderGroup) -> Finding | None:
     # A cache of a few keys fills at random moments, and a few of those cannot show that it slows down.
     is_cache = group.track.type == "dict" and group.first.trend.shape is Shape.STAIRS
+    is_outer = group.track.needs_whole_dump and group.first.kind == Kind.PYTHON_HEAP
+    if is_outer and np.ptp(group.track.sizes) < least.CACHE_BYTES:
+        return None  # Libraries fill small caches for a long time.
     if group.rate < least.HOLDER_RATE * group.history.scale or (is_cache and group.size < least.CACHE_BYTES):
         return None
     finding = _finding(group, Severity.LEAK, group.first.kind, group.pace, _content(group))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 from enum import Enum, auto
 from functools import cached_property
@@ -12,13 +11,12 @@ import numpy as np
 from memviewer.analysis.common.finding import Kind
 from memviewer.analysis.growth import thresholds as least
 from memviewer.analysis.growth.detect import Floats, Shape, Trend, detect
-from memviewer.analysis.growth.evidence import sites
 from memviewer.analysis.growth.history import History, Track
 from memviewer.store.core.holder_paths import PathLink
 from recorder.format.objects import UNREAD_BOUND
 
-_JOINS = re.compile(r"\b(cat|concat|concatenate)\(\s*[\[(][^\])]+,")
-"""As in `torch.cat([past, new])`, where the result goes by another name."""
+_START = 0.1
+"""The part of a run in which its buffers are still being made."""
 _DECLARING_TYPES = ("deque", "_lru_cache_wrapper")
 """For recordings that do not say where a bound came from."""
 
@@ -39,17 +37,22 @@ class Growth:
         """`inner` are holders below it that have their own growth, which is left out of this one."""
         self.track, self.trend, self.history, self.inner = track, trend, track.history, list(inner)
         self.rate = self.rate_of("retained_bytes")
-        """Bytes per step or second, as the search measured it."""
-        self.correction = 0.0
-        """What the counters add to that."""
+        """Bytes per step or second."""
         self.size = int(self.series("retained_bytes")[-1])
         self.estimated = bool(track.last["estimated"] == 1)
+        """Only in older recordings."""
 
     def series(self, *columns: str) -> Floats:
         return self.track.series(*columns, without=self.inner)
 
     def rate_of(self, *columns: str) -> float:
         return self.trend.rate_of(self.track.x, self.series(*columns))
+
+    @property
+    def rate_of_typical_sizes(self) -> float:
+        """The part of its rate that is not measured byte for byte."""
+        headers = min(least.TENSOR_HEADER_BYTES * self.rate_of("tensors"), self.rate_of("python_bytes"))
+        return max(self.rate_of("node_bytes") + headers, 0)
 
     def share(self, *columns: str) -> float:
         return self.rate_of(*columns) / self.rate if self.rate > 0 else 0.0
@@ -109,7 +112,7 @@ class Growth:
 
     @cached_property
     def bound(self) -> int | None:
-        """In items of `filling`, or `UNREAD_BOUND`. One that was passed, or that rises too, is none."""
+        """In items of `filling`, or `UNREAD_BOUND`. One that was passed, or that has moved, is none."""
         if (track := self.filling) is None or (bound := int(track.last["bound"])) < 0:
             return None
         if bound == UNREAD_BOUND:
@@ -117,9 +120,7 @@ class Growth:
         # A trim that runs now and then lets the length go past its limit for a while.
         if not 0 < track.last["items"] <= bound * (1 if self.bound_is_declared else 2):
             return None
-        known = track.rows[(track.rows["bound"] > 0) & (track.rows["items"] > 0)]
-        earlier = known[(len(known) - 1) // 2]
-        return None if bound / earlier["bound"] > np.sqrt(track.last["items"] / earlier["items"]) else bound
+        return None if _has_moved(track) else bound
 
     @property
     def bound_is_declared(self) -> bool:
@@ -139,17 +140,6 @@ class Growth:
         full = self.filling.x[-1] + (self.bound - self.filling["items"][-1]) / pace
         return float(np.clip((full - stretch.start) / (stretch.end - stretch.start), 0, 1))
 
-    @property
-    def scatter(self) -> float:
-        """How far its recent measures of one item lie apart. If items are all alike, a few measure all."""
-        rows = self.track.rows
-        latest = np.arange(len(rows)) >= len(rows) - least.FEWEST_SAMPLES
-        rows = rows[((rows["estimated"] == 1) | latest) & (rows["items"] > 0)]
-        if not self.gains_items or len(rows) < least.FEWEST_SAMPLES:
-            return np.inf
-        each = rows["retained_bytes"] / rows["items"]
-        return float(2 * np.ptp(each) / each.mean())
-
     @cached_property
     def outcome(self) -> Outcome:
         if not self.trend.grows:
@@ -158,8 +148,9 @@ class Growth:
             return Outcome.LARGER_INPUTS
         if self.bound is not None:
             return Outcome.BOUNDED
-        slow = self.rate + self.correction < least.CURVE_RATE * self.history.scale
-        return Outcome.CURVE if slow and self._has_only_numbers else Outcome.LEAK
+        slow = self.rate < least.CURVE_RATE * self.history.scale
+        is_log = self._has_only_numbers or self._is_bookkeeping
+        return Outcome.CURVE if slow and is_log else Outcome.LEAK
 
     @property
     def _is_made_anew(self) -> bool:
@@ -170,17 +161,37 @@ class Growth:
         varies = always_new and np.count_nonzero(np.diff(track.sizes) < 0) > 1
         if track.is_chained or (self.trend.shape is Shape.DOUBLING and not varies):
             return False
-        single = not track.is_container and not any(child.multiplies for child in track.children)
+        has_items = track.is_container and track.type not in ("Tensor", "ndarray")
+        single = not has_items and not any(child.multiplies for child in track.children)
         if not (is_recent(track) if len(track.ages[0]) else single):
             return False
         if not single:
             return True
-        # Inputs get longer at random or in stages. What is appended to gets longer every time.
-        slopes = (np.diff(track.sizes) / np.diff(track.x))[track.x[:-1] > self.trend.since]
-        if any(inner.part.link is PathLink.ATTRIBUTE for inner in track.chain) and (slopes > 0).all():
-            return False
-        even = np.allclose(slopes, self.rate, rtol=least.COUNTING_ERROR / 2)
-        return not (even and any(_JOINS.search(site.source or "") for site in sites([track])[:1]))
+        # Inputs get longer at random or in stages. What is rebuilt from its old self gets longer every time.
+        rises = np.diff(track.sizes)[track.x[:-1] > self.trend.since]
+        if (rises < 0).any() or (always_new and not rises.all()):
+            return True
+        return self._is_assigned_afresh or self._ends_with_its_request
+
+    @property
+    def _is_assigned_afresh(self) -> bool:
+        """The source can clear a variable, but not one that only shows what another path holds."""
+        track = self.track
+        is_variable = all(inner.part.link is PathLink.ITEM for inner in track.chain[1:])
+        return bool(is_variable and track.rows["afresh"].max() == 1 and not track.last["also"])
+
+    @property
+    def _ends_with_its_request(self) -> bool:
+        """As the cache of one long generation: nothing trains, and it was gone when its call had returned."""
+        track, history = self.track, self.history
+        is_local = track.chain[0].part.link is PathLink.LOCAL
+        is_gone = history.has_last_look and track.last["sample"] != history.samples["sample"][-1]
+        return bool(is_local and is_gone and history.process.step_source == "model")
+
+    @property
+    def _is_bookkeeping(self) -> bool:
+        """The records that a library's object keeps of its own, as a study does of its trials."""
+        return bool(self.track.last["in_library"] == 1 and self.rate_of("tensors", "nodes") <= 0)
 
     @property
     def _has_only_numbers(self) -> bool:
@@ -208,20 +219,11 @@ def is_recent(track: Track) -> bool:
     return bool(emptied or (usual <= steps[-1] / 10 and not detect(steps, ages, 1).grows))
 
 
-def _trend(track: Track) -> Trend:
-    """An estimate from some items wanders. While they stay as large, their exact count shows the trend."""
-    sizes, items, origin = track.sizes, track["items"], track.history.x[0]
-    trend = detect(track.x, sizes, origin=origin)
-    if track.last["estimated"] != 1 or not track.is_container:
-        return trend
-    counted = detect(track.x, items, 0.5, origin)
-    if counted.grows and not trend.grows:
-        first = min(int(np.searchsorted(track.x, counted.start)), len(track.x) - 2)
-        early, late = np.array_split((sizes / np.maximum(items, 1))[first:], 2)
-        return counted if late.mean() >= (1 - least.MAIN_SHARE) * early.mean() else trend
-    # A full buffer: other items are looked at each time. If it does grow, its pool will show that.
-    wanders = trend.grows and trend.rate * (trend.end - trend.start) < least.MAIN_SHARE * sizes[-1]
-    return trend._replace(shape=Shape.FLAT) if wanders and not counted.grows else trend
+def _has_moved(track: Track) -> bool:
+    """Whether its limit has been raised since the start. One that is worked out from a count also falls."""
+    limits = track["bound"][track.x >= track.history.x[-1] * _START]
+    changes = np.diff(limits[limits > 0])
+    return bool((changes > 0).any() and not (changes < 0).any())
 
 
 def growths(history: History) -> list[Growth]:
@@ -229,12 +231,14 @@ def growths(history: History) -> list[Growth]:
     for track in reversed(history.tracks):
         if (track.multiplies and track.parent) or track.origin == "cycle" or not np.ptp(track.sizes):
             continue
-        trend = _trend(track)
+        trend = detect(track.x, track.sizes, origin=history.x[0])
         if trend.shape is Shape.PERIODIC:
-            if track.is_container and np.diff(track["items"]).min() < -1:
+            is_emptied = track.is_container and np.diff(track["items"]).min() < -1
+            if is_emptied or (track.has_own_graph and track.rows["chained"].max() == 1):
                 found.append(Growth(track, trend))
         elif trend.shape is not Shape.FLAT:
-            children = (child for child in track.children if not child.multiplies)
+            # A child that is new since it began to grow is an item of it, whatever its name.
+            children = (c for c in track.children if not c.multiplies and c.x[0] <= trend.start)
             inner = sum(max(trend.rate_of(child.x, child.sizes), 0) for child in children)
             whole = trend.rate_of(track.x, track.sizes)
             if whole > 0 and whole - inner >= least.MAIN_SHARE * whole:

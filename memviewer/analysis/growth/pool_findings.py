@@ -25,13 +25,13 @@ from memviewer.store.core.holder_paths import shortened
 _PYTHON_BLOCK = 64
 """The typical bytes of a small Python object."""
 _MEASURED_TYPES = ("dict", "list", "tuple", "set", "str", "bytes", "Tensor", "ndarray")
-"""The search knows the whole size of these. Other objects may own native memory."""
+"""A dump knows the whole size of these. Other objects may own native memory."""
 _UNNAMED_FIX = (
     "Look at where they are made, and at what they are passed to: an extension, a hook or a cache in native "
     "code may keep them. Drop that reference, or pass it a smaller copy."
 )
-_UNSEARCHED = "arrays, Python objects or native memory. Too few searches ran in that time to name a holder."
-_UNSEARCHED_FIX = (
+_UNDUMPED = "arrays, Python objects or native memory. Too few dumps were taken in that time to name a holder."
+_UNDUMPED_FIX = (
     "Look for what this process is sent or adds to at each step, such as a Manager's list, and drain or "
     "bound it. A longer recording names the holder."
 )
@@ -108,8 +108,8 @@ def findings(attribution: Attribution, told: list[Finding]) -> Iterator[Finding]
             finding = refine(finding, pool)
         if finding.severity != Severity.NOTE or (finding.bytes or 0) >= least.PAGE_GAIN:
             yield finding
-    # Too small for the pool to show. Beside an estimate, they may just be items that were not looked at.
-    for growth in unnamed if not any(leak.estimated for leak in leaks) else ():
+    # Too small for the pool to show.
+    for growth in unnamed:
         if growth.rate >= least.HOLDER_RATE * history.scale:
             finding = _finding(history, PoolKind.TENSORS, growth.rate, growth.since, growth.track.device)
             yield _unnamed_tensors(finding, history, growth.since, [growth], [])
@@ -140,12 +140,8 @@ def _with_counter(finding: Finding, pool: MemoryPool) -> Finding:
 
 def _why_no_holder(history: History) -> str:
     samples = history.samples[len(history.samples) // 2 :]
-    if not len(samples):
-        return "No search for holders ran in that time."
-    if (samples["complete"] == 0).mean() > 0.5:
-        return "The search for holders ran out of time before it found theirs."
-    if not (samples["census"] == 1).any():
-        return "No variable that was searched holds them, and there are too many objects to search all."
+    if not ((samples["census"] == 1) & (samples["complete"] != 0)).any():
+        return "No dump of the whole heap was finished in that time, so their holder is not known."
     return "No Python name reaches them."
 
 
@@ -175,17 +171,18 @@ def _heap(finding: Finding, account: Account, growths: list[Growth]) -> Finding:
     if fix := _mode_fix(history, "profiler"):
         return replace(finding, fix=fix)
     if (history.x >= account.pool.trend.since).sum() < least.FEWEST_SAMPLES:
-        finding = replace(finding, summary=_UNSEARCHED, fix=_UNSEARCHED_FIX)
+        finding = replace(finding, summary=_UNDUMPED, fix=_UNDUMPED_FIX)
     elif blocks.rate * _PYTHON_BLOCK >= least.MAIN_SHARE * account.remainder:
         finding = replace(
             finding,
             kind=Kind.PYTHON_HEAP,
-            summary="Python objects pile up where the search for holders did not reach.",
+            summary="Python objects pile up, and no dump showed a holder for them.",
             fix="Look for a list, dict, logger or figure that the loop adds to. `memviewer run --native` "
             "gives lines. If a gc.collect() now and then stops it, it is garbage in cycles.",
         )
-    # A container that keeps gaining objects such as images, which own more than the search can see.
+    # A container that keeps gaining objects such as images, which own more than a dump can see.
     opaque = [g for g in growths if g.trend.grows and any(map(_is_opaque, g.track.below()))]
+    opaque = [growth for growth in opaque if growth.track.origin != "native"]
     if suspect := max(opaque, key=lambda growth: growth.size, default=None):
         track = suspect.track
         note = "probably: the objects in it could not be measured in full"

@@ -1,4 +1,4 @@
-"""Count: the totals of a process that need no search for holders. No byte is in two of them."""
+"""Count: the totals of a process that need no dump of the heap. No byte is in two of them."""
 
 from __future__ import annotations
 
@@ -46,8 +46,8 @@ class MemoryPool:
         self.history, self.kind, self.device = history, kind, device
         self.x, self.y = counter
         self.least_gain = _GAINS.get(kind, least.PAGE_GAIN)
-        self.exact_part: MemoryPool | None = None
-        """For a pool that is too coarse to correct the estimates of holders: the part of it that is not."""
+        self.is_coarse = False
+        """Whether it counts address space, which comes in arenas."""
 
     @cached_property
     def trend(self) -> Trend:
@@ -57,9 +57,7 @@ class MemoryPool:
     def is_exact(self) -> bool:
         """Whether it counts bytes, and was read at the very moments of the deep samples."""
         read = self.history.has_own_steps and len(self.history.sampled("heap_bytes")[0])
-        return bool(
-            read and self.device == "cpu" and self.kind is not PoolKind.SHARED and not self.exact_part
-        )
+        return bool(read and self.device == "cpu" and self.kind is not PoolKind.SHARED and not self.is_coarse)
 
     def gain(self, rate: float) -> float:
         """A worker's samples begin only once it has grown, so what grows from the first grew before it."""
@@ -111,7 +109,7 @@ def _host_pools(history: History) -> Iterator[MemoryPool]:
     malloc = MemoryPool(history, PoolKind.HEAP, _minus(heap, in_malloc, own))
     # Python's small objects, and what else is mapped beside malloc, show only in a coarser counter.
     mapped = MemoryPool(history, PoolKind.HEAP, _minus(data, free, in_malloc, own))
-    mapped.least_gain, mapped.exact_part = least.MAPPED_GAIN, malloc
+    mapped.least_gain, mapped.is_coarse = least.MAPPED_GAIN, True
     # That allocator keeps the pages of freed tensors for a while.
     touched_by_tensors = apart[0], np.maximum.accumulate(apart[1])
     touched = MemoryPool(history, PoolKind.TOUCHED, _minus(resident, data, shared, touched_by_tensors))

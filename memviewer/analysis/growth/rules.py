@@ -110,7 +110,7 @@ RULES = (
         "Items are put into {owner} faster than they are taken. Give it a maxsize.",
     ),
     Rule(
-        lambda f: f.type == "cycle" or f.track.origin == "loop",
+        lambda f: any(outer.type == "cycle" for outer in f.track.chain),
         "The itertools.cycle in {name} keeps every item that it has yielded. Use a generator that starts "
         "again: `while True: yield from loader`.",
     ),
@@ -143,7 +143,7 @@ RULES = (
         "point, and retain_graph=True is not needed.",
     ),
     Rule(
-        lambda f: f.is_chain and f.growth.has_scalars,
+        lambda f: f.is_chain and f.growth.has_scalars and f.type != "Parameter",
         "Add .item() of the value to {name}, or .detach() to keep a tensor. If you call backward on it "
         "later, reset it afterwards instead.",
     ),
@@ -180,6 +180,11 @@ RULES = (
         lambda f: f.is_graph,
         "Store .detach() of each value in {name}, or compute it under torch.no_grad(), and clear it once its "
         "content has been used. If a later loss needs them, only clear it, after that backward.",
+    ),
+    Rule(
+        lambda f: f.track.origin == "native" and f.track.parent is None,
+        "No variable holds them: native code does, as it keeps a callback with its arguments, or a hook. "
+        "Register it once, or remove it when it is done with.",
     ),
     Rule(
         lambda f: f.growth.trend.shape is Shape.DOUBLING and not f.growth.gains_items,

@@ -12,13 +12,14 @@ STEPS_PER_SECOND = 32
 HOLDER_RATE = 300
 """Bytes per step. Less is what a few numbers take, with their list or dict."""
 CACHE_BYTES = 256 * KIB
-"""A dict that has gained less, and only now and then, is taken for a cache that is filling."""
+"""A library, or a dict that gains only now and then, is taken for a cache that is filling up to this size."""
 CURVE_RATE = 2 * KIB
 """Up to this, plain numbers are a log that is kept on purpose."""
 CURVE_ITEMS = 14
 """A list that gains this many numbers at each step holds data, and is no such log."""
 SCALAR_BYTES, SMALL_TENSOR_BYTES = 8, 1000
 """The data of a single number, and a tensor that is mostly its own header."""
+TENSOR_HEADER_BYTES = 500
 
 POOL_RATE = 2 * KIB
 """Growth with no holder. Loggers and the recorder's own tables drift by some hundreds of bytes."""
@@ -42,10 +43,8 @@ NOTE_BYTES = MIB
 PILE_BYTES = 16 * MIB
 """Nor does less than this, if it only piles up between two steps or is left over in a notebook."""
 
-ESTIMATE_ERROR = 1.0
-"""A leak whose size is scaled up from a part may be larger by this share of it."""
-CLEARING_ERROR = 0.5
-"""The same for growth that is no leak. It is smaller, since whatever it covers is cleared."""
+TYPICAL_SIZE_ERROR = 0.3
+"""Nodes and the headers of tensors are counted at typical sizes. malloc may count this share more."""
 COUNTING_ERROR = 0.1
 """Counters and deep samples are read at different moments, so even exact sizes differ by this share."""
 ROUNDING_ERROR = 1 / 32
@@ -64,3 +63,5 @@ LONGER_PAUSE = 2.5
 
 GARBAGE_RATE, COLLECTED_RATE = KIB, 16 * KIB
 """Per step, for tensors in cycles that were seen, and for those known only from what the collector freed."""
+GARBAGE_PER_COLLECTION, GARBAGE_BYTES = 16 * MIB, 32 * MIB
+"""Garbage counts as small under the first for each time that it was collected, up to the second."""

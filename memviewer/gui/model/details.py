@@ -168,7 +168,7 @@ def _holder(page: Page, view: View, path: str) -> None:
                 "Graph",
                 Link(counted(int(row["nodes"]), "node"), {"panel": "graphs"}) if row["nodes"] > 0 else None,
             ),
-            ("Also held by", _holder_link(run.text(row["also"])) if row["also"] else None),
+            *(("Also held by", _holder_link(path)) for path in run.text(row["also"]).splitlines()),
         ]
     )
     if chain := [one for one in walk(roots) if lies_under(path, one.path) and one is not holder]:

@@ -54,7 +54,6 @@ _TERMS = {
     "room": "What the device has for tensors: its size, less what lies outside the allocator.",
     "saved for backward": "Tensors that only autograd graphs hold.",
     "autograd nodes": "The nodes of graphs, in the host's memory, at a typical size each.",
-    "correction by the counters": "Holders are measured roughly, and the allocators' counters exactly.",
     "no holder found": "The counters show this growth, but no name that was searched holds it.",
     "copied pages": "Pages that this forked process shared with its parent until it wrote to them.",
     "garbage": "What the cyclic collector freed when it next ran.",

@@ -45,8 +45,6 @@ def holders_name(finding: Finding) -> str:
 
 def unheld_label(finding: Finding) -> str:
     """For the share that only the counters show."""
-    if holders_of(finding):
-        return "Correction by the counters"
     return _UNHELD.get(finding.kind, "No holder found")
 
 
@@ -81,7 +79,8 @@ def growth_lane(view: View) -> Lane:
     for number, (label, colour) in enumerate(CONTENT_LABELS.values()):
         top = top + sum(size_at(view, s, total.x, s.contents[number]) for s in shares if s.holder)
         curves.append(Curve(label, colour, Points.of(total.x, np.minimum(top, total.high)), "layer"))
-    curves.append(Curve(unheld_label(finding), "outside", total, "layer"))
+    if not holders_of(finding):
+        curves.append(Curve(unheld_label(finding), "outside", total, "layer"))
     for share in shares:
         if share.counter is not None:
             x, sizes = share.counter

@@ -83,11 +83,11 @@ def holder_rows(view: View, everything: bool) -> Holders:
     """Those of the finding in the verdict, which sum to its chart, unless `everything` is wanted."""
     subject, run, roots, shares = view.subject, view.subject.run, _roots(view), shares_in(view)
     cut_short = (subject.samples["complete"][subject.samples["sample"] == view.deep_sample] == 0).any()
-    caption = "The search met its deadline, so holders may be missing." * bool(cut_short)
+    caption = "This dump is not complete, so holders may be missing." * bool(cut_short)
     if view.finding and shares and not everything:
         roots, rest = _of_finding(view, roots)
         rows = [_row(run, holder, holder.path) for holder in roots]
-        if rest or not any(share.holder for share in shares):
+        if not any(share.holder for share in shares):
             values = (unheld_label(view.finding), rest, None, None, None)
             rows.append(Row("unheld", values, view.finding, swatch="outside", estimated=True))
         caption = f"{format_bytes(sum(row.values[1] for row in rows))} in all. {caption}"
@@ -108,13 +108,13 @@ def holder_rows(view: View, everything: bool) -> Holders:
 
 def content_rows(view: View, everything: bool) -> list[Row]:
     """What the chosen holder keeps, or else all that are listed. Values are a name, a count and bytes."""
-    subject, sample, holders, rest = view.subject, view.deep_sample, _roots(view), 0
+    subject, sample, holders = view.subject, view.deep_sample, _roots(view)
     if sample is None:
         return []
     if shares_in(view) and not everything:
-        holders, rest = _of_finding(view, holders)
+        holders, _ = _of_finding(view, holders)
     if view.holder is not None:
-        holders, rest = [one for one in [find(holders, view.holder)] if one], 0
+        holders = [one for one in [find(holders, view.holder)] if one]
     holders = [holder for holder in holders if not holder.gone]
     storages = subject.run.sample_rows("storages", subject.index, sample)
     storages = storages[
@@ -132,8 +132,6 @@ def content_rows(view: View, everything: bool) -> list[Row]:
     if tensors := _tensor_rows(view, sample, storages):
         whole = sum(row.values[2] for row in rows if row.key in ("tensor_bytes", "saved_bytes"))
         rows = _with_tensors(rows, tensors, whole if view.span is None else 0)
-    if view.finding and rest and holders:
-        rows.append(Row("unheld", (unheld_label(view.finding), None, rest), swatch="outside", estimated=True))
     return rows
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from memviewer.common.errors import MemviewerError
-from memviewer.store.core import source_files
+from memviewer.store.core import estimates, source_files
 from memviewer.store.core.index import BlockIndex
 from memviewer.store.core.restarts import Restarts
 from memviewer.store.core.series import Axis, Mask, RowRange, Series, Zoom
@@ -17,6 +17,7 @@ from memviewer.store.core.tables import Rows, Tables
 from recorder.format import TABLES, Frame, Stack
 from recorder.format.masking import masked
 from recorder.format.timeline import Ending
+from recorder.storage.rows import taken
 
 __all__ = ["Axis", "Process", "Run", "Series"]
 
@@ -25,6 +26,7 @@ _KEPT_TEXTS = 100_000
 _KEPT_STACKS = 2000
 _KEPT_WINDOWS = 8
 _DEEPEST_STACK = 10_000
+_COUNTER_POINTS = 4000
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,11 @@ class Run:
 
     def table(self, name: str, process: int | None = None) -> Rows:
         """All rows. For a table that grows with each step, prefer `series`."""
+        if name == "holders" and process is not None and self._has_estimates(process):
+            return self._fitted(process)[0]
+        return self._stored(name, process)
+
+    def _stored(self, name: str, process: int | None) -> Rows:
         rows = self.tables.read(name) if process is None else self._index(name, "process").rows(process)
         return self._restarts().applied(rows)
 
@@ -91,7 +98,55 @@ class Run:
         return self._restarts().applied(self.tables.read(name, start, stop))
 
     def sample_rows(self, name: str, process: int, sample: int) -> Rows:
+        if name == "holders" and self._has_estimates(process):
+            rows = self._fitted(process)[0]
+            return taken(rows, rows["sample"] == sample)
         return self._restarts().applied(self._index(name, "process", "sample").rows(process, sample))
+
+    def holder_pools(self, process: int) -> estimates.Pools:
+        """The table of that name, by sample and holder."""
+        if self._has_estimates(process):
+            return self._fitted(process)[1]
+        pools: estimates.Pools = {}
+        for _, sample, holder, pool, size in self.table("holder_pools", process).tolist():
+            pools.setdefault((sample, holder), {})[self.text(pool)] = size
+        return pools
+
+    def _has_estimates(self, process: int) -> bool:
+        """Whether its holders were recorded before heaps were dumped whole."""
+
+        def with_estimates() -> set[int]:
+            samples = self.tables.read("samples")
+            is_older = (samples["objects"] < 0) & (samples["python_blocks"] >= 0)
+            return set(samples["process"][is_older].tolist())
+
+        return process in self.kept(with_estimates, "samples")
+
+    def _fitted(self, process: int) -> tuple[Rows, estimates.Pools]:
+        def fitted_processes() -> dict[int, tuple[Rows, estimates.Pools]]:
+            return {}
+
+        known = self.kept(fitted_processes, "samples", "holders")
+        if process not in known:
+            holders, samples = self._stored("holders", process), self._stored("samples", process)
+            samples = samples[np.unique(samples["sample"], return_index=True)[1]]
+            known[process] = estimates.fitted(holders, samples, self._counters(process, holders, samples))
+        return known[process]
+
+    def _counters(self, process: int, holders: Rows, samples: Rows) -> estimates.Counters:
+        def at_samples(column: str) -> estimates.Floats:
+            is_known = (samples[column] >= 0) & ~self.is_text(samples["trigger"], "backward")
+            return np.where(is_known, samples[column], np.nan)
+
+        devices = {self.text(number): number for number in np.unique(holders["device"]).tolist()}
+        tensors = {devices["cpu"]: at_samples("tensor_bytes")} if "cpu" in devices else {}
+        for name in devices.keys() & set(self.keys("device_steps", process)):
+            series = self.series("device_steps", "requested_bytes", process, name, points=_COUNTER_POINTS)
+            if len(series.step):
+                sizes = np.interp(samples["step"], series.step, series.low)
+                tensors[devices[name]] = np.where(self.is_text(samples["trigger"], "step"), sizes, np.nan)
+        heap = at_samples("heap_bytes") - np.nan_to_num(at_samples("tensor_bytes")) - samples["own_bytes"]
+        return estimates.Counters(tensors, heap, at_samples("shared_bytes"), devices.get("cpu"))
 
     def text(self, number: Any) -> str:
         if (text := self._texts.get(number := int(number))) is None:

@@ -18,8 +18,6 @@ from .optimizers import missing_state, stepping_optimizer
 _SECONDS, _SHARE = 2.0, 0.02
 """What samples at failures may cost in all. A search for the largest batch fails many times."""
 _MOST_ROWS = 10_000
-_SEARCH_SECONDS = 3.0
-"""For the holders at a failure. It is the search that matters most, and there may be no other."""
 
 
 class CudaFailures(Probe):
@@ -78,10 +76,6 @@ class CudaFailures(Probe):
             return own
         stacks = other_stacks()
         return next((stacks[thread] for thread in list(self.host.loop.in_backward) if thread in stacks), own)
-
-    def before_sample(self, sample: Sample) -> None:
-        if self._count and sample.trigger in ("oom", "error"):
-            sample.deadline = max(sample.deadline, time.thread_time() + _SEARCH_SECONDS)
 
     def on_sample(self, sample: Sample) -> None:
         if sample.trigger != "oom" or get_ident() not in self._pending:

@@ -11,9 +11,8 @@ from ...format import Frame
 from ...format.objects import UNREAD_BOUND
 from ...runtime.classes import bases_of, module_of, name_of
 from ...runtime.tensors import shape_of
-from .edges import home, is_user_class
+from .instances import home, is_instance, is_user_class, loaded_class
 from .roots import Root
-from .search import Search
 from .source_bounds import Limit
 from .statements import Reading, Statement, read
 from .syntax import Effect
@@ -38,9 +37,9 @@ class Annotator:
         self._allowance = 0
 
     def annotate(
-        self, holders: Mapping[Holder, bool], search: Search, roots: list[Root], files: list[str]
+        self, holders: Mapping[Holder, bool], roots: list[Root], files: list[str]
     ) -> dict[Holder, list[Frame]]:
-        """Set `bound` and `chained`, and return the lines that add to each holder.
+        """Set `bound` and `afresh`, and return the lines that add to each holder.
 
         `holders` says which keep growing. For those, the source of a library is read too.
         """
@@ -61,12 +60,16 @@ class Annotator:
             if not statements and (field := _largest_field(holder)):
                 statements = self._assignments(field, files)
             lines[holder] = _best_lines(statements)
-            holder.chained |= not holder.container and any(s.joins for s in statements)
-            if holder.chained and reading.limits and holder.objects == 1 and not holder.container:
+            holder.afresh = reading.is_afresh
+            is_joined = any(statement.joins for statement in statements)
+            limits = reading.limits
+            if is_joined and limits and holder.objects == 1 and not holder.container:
                 # As in `bank = torch.cat([bank, new])[-N:]`, whose items are its rows.
-                holder.items, holder.container = _length(holder.example, reading.limits[0].axis, search), True
+                holder.items, holder.container = _length(holder.example, limits[0].axis), True
+                # A test of its length may as well be the one that enlarges it.
+                limits = [limit._replace(certain=limit.is_slice) for limit in limits]
             if holder.container and holder.bound is None:
-                holder.bound = _bound(holder, reading.limits, owner, Values(search, roots, owner))
+                holder.bound = _bound(holder, limits, owner, Values(roots, owner))
                 holder.bound_guessed = True
         return lines
 
@@ -117,8 +120,9 @@ def _owner(named: Holder) -> Any:
 
 def _names(holder: Holder | None) -> Iterator[tuple[Holder, str]]:
     """Nearest first. For `history['loss']` or `hidden[0]`, the source speaks of `history` and `hidden`."""
-    while holder is not None and holder.origin in ("user", "library"):
-        if match := _IDENTIFIER.search(holder.name):
+    while holder is not None and holder.origin in ("user", "library", "loop", "native"):
+        is_described = holder.name.startswith("the ")  # an object that has no variable
+        if not is_described and (match := _IDENTIFIER.search(holder.name)):
             yield holder, match[1]
         holder = holder.parent
 
@@ -139,10 +143,10 @@ def _best_lines(statements: list[Statement]) -> list[Frame]:
     return list(dict.fromkeys(s.frame for s in ordered if s.effect is best))[:_MOST_LINES]
 
 
-def _length(value: Any, axis: int, search: Search) -> int:
+def _length(value: Any, axis: int) -> int:
     """Of a tensor or an array."""
     kind = type(value)
-    if issubclass(kind, search.tensor):
+    if is_instance(value, loaded_class("torch", "Tensor")):
         shape = shape_of(value) or ()
     else:
         shape = kind.shape.__get__(value) if module_of(kind) == "numpy" else ()
@@ -162,5 +166,5 @@ def _bound(holder: Holder, limits: list[Limit], owner: Any, values: Values) -> i
         except Unreadable:
             unread |= limit.certain
     if (bound := round(max(bounds, default=0))) > 0:
-        return bound if holder.items <= 2 * bound else None  # A limit that has been passed is none.
+        return bound
     return UNREAD_BOUND if unread else None

@@ -1,10 +1,9 @@
-"""The names in a program from which a search starts."""
+"""The names in a program from which a dump starts."""
 
 from __future__ import annotations
 
 import re
 import sys
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
@@ -14,22 +13,23 @@ from ...runtime.isolation import callers, other_stacks
 from ...runtime.unpatched import interpreter
 from .variables import variables
 
-LIBRARY_COST = 30.0
+_LIBRARY_COST = 120
 """Any path from the user's own names is better than one from a library's."""
-_LEFTOVER_COST = 12.0
+_LEFTOVER_COST = 60
 """A cell's result or the last error counts only for what none of the user's variables holds."""
+_OTHER_MODULE_COST, _UNDERSCORE_COST = 3, 5
 _MOST_CELLS = 500
 MAIN = ("__main__", "__mp_main__")
 _NOTEBOOK_ALIAS = re.compile(r"_\d+|_i+\d*|_[iod]h|In|exit|quit|get_ipython")
 _DEEPEST_STACK = 200
-_LARGEST_PACKAGE, _MOST_FILES = 40, 200
 
 
 class Root(NamedTuple):
     name: str
     value: Any
     origin: str
-    cost: float
+    cost: int
+    """An object belongs to its cheapest path. A link in a path costs about 2."""
     scope: tuple[str, str] = ("", "")
     """The file and the function in which the name is known."""
 
@@ -40,28 +40,6 @@ def namespace(module: object) -> dict[str, Any]:
         return {}
     found: dict[str, Any] = vars(ModuleType)["__dict__"].__get__(module)
     return found
-
-
-class UserModules:
-    """The modules of the user's own code, looked for again only when more have been imported."""
-
-    def __init__(self) -> None:
-        self._count = 0
-        self._names: list[str] = []
-        self.files: list[str] = []
-
-    def namespaces(self) -> list[dict[str, Any]]:
-        """Without those of a large package, such as a library in a checkout, which is swept instead."""
-        if self._count != len(sys.modules):
-            self._count = len(sys.modules)
-            files = {name: namespace(module).get("__file__") for name, module in list(sys.modules.items())}
-            own = {n: f for n, f in files.items() if type(f) is str and f.endswith(".py") and is_user_file(f)}
-            sizes = Counter(name.partition(".")[0] for name in own)
-            ordered = sorted(own, key=lambda name: sizes[name.partition(".")[0]])
-            small = [name for name in ordered if sizes[name.partition(".")[0]] <= _LARGEST_PACKAGE]
-            self._names = ["__main__", *small[: 2 * _LARGEST_PACKAGE]]
-            self.files = [own[name] for name in ordered[:_MOST_FILES]]
-        return [namespace(sys.modules.get(name)) for name in self._names]
 
 
 def running_frames(error: BaseException | None) -> list[FrameType]:
@@ -81,31 +59,39 @@ def running_frames(error: BaseException | None) -> list[FrameType]:
     return list(dict.fromkeys(frames))
 
 
+def own_variables() -> list[Any]:
+    """Return what the recorder's running calls hold, which no name of the program leads to."""
+    stacks = [callers(interpreter._getframe(1)), *other_stacks().values()]
+    own = [frame for stack in stacks for frame in stack if frame.f_code.co_filename.startswith(OWN_FOLDER)]
+    return [value for frame in own for value in variables(frame).values()]
+
+
 def roots(frames: list[FrameType], modules: Iterable[dict[str, Any]]) -> Iterator[Root]:
-    user_frames = [frame for frame in frames if is_user_file(frame.f_code.co_filename)]
-    # A spawned child's functions have other globals than its `__main__`, so those of frames come first.
-    for names in {id(names): names for names in (*(f.f_globals for f in user_frames), *modules)}.values():
+    for names in modules:
         yield from _globals(names)
-    for depth, frame in enumerate(frames):
+    for frame in frames:
         code = frame.f_code
-        origin, cost = ("user", 0.0) if frame in user_frames else ("library", LIBRARY_COST)
+        origin, cost = ("user", 0) if is_user_file(code.co_filename) else ("library", _LIBRARY_COST)
         for name, value in variables(frame).items():
-            scope = (code.co_filename, code.co_name)
-            yield Root(f"{code.co_name}() local {name}", value, origin, cost + depth / 1000, scope)
+            yield Root(
+                f"{code.co_name}() local {name}", value, origin, cost, (code.co_filename, code.co_name)
+            )
     for name in ("last_traceback", "last_value"):
         yield Root(f"sys.{name}", getattr(sys, name, None), "user", _LEFTOVER_COST)
     # Inside a bare `except`, the exception has no name, and its traceback keeps the frames that failed.
     # All threads, since an allocation in backward fails on another thread than the one that handles errors.
     for handled in interpreter._current_exceptions().values():
         error = handled[1] if type(handled) is tuple else handled  # a triple before Python 3.12
-        yield Root("sys.exception()", error, "user", 2.5)
+        yield Root("sys.exception()", error, "user", _UNDERSCORE_COST)
 
 
 def _globals(names: dict[str, Any]) -> Iterator[Root]:
     module = str(names.get("__name__", "__main__"))
-    prefix, cost = ("", 0.0) if module in MAIN else (module + ".", 1.5)
+    prefix, cost = ("", 0) if module in MAIN else (module + ".", _OTHER_MODULE_COST)
     notebook = "_oh" in names
-    last = _LEFTOVER_COST + 1 if notebook else 2.5  # `_` is the last result, which has a cell number too
+    last = (
+        _LEFTOVER_COST + 1 if notebook else _UNDERSCORE_COST
+    )  # `_` is the last result, which has a cell number too
     scope = (str(names.get("__file__", "")), "")
     for name, value in list(names.items()):
         if type(name) is not str or (name.startswith("__") and name.strip("_")):

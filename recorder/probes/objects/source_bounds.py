@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from .syntax import Effect, called, effect_on, is_name, last_name, mentions, targets, within
+from .syntax import Effect, called, effect_on, is_name, joins, last_name, mentions, targets, within
 
 _REMOVES = frozenset(("pop", "popleft", "popitem", "remove", "clear", "get_nowait"))
 
@@ -19,6 +19,7 @@ class Limit(NamedTuple):
     """Of a tensor or an array."""
     certain: bool = True
     """It caps the length whatever its value. `if most and len(x) > most` does not."""
+    is_slice: bool = False
 
 
 def limits(nodes: Sequence[ast.AST], name: str, own: bool) -> Iterator[Limit]:
@@ -111,7 +112,8 @@ def _is_counted_up(counter: ast.expr, scope: Sequence[ast.AST]) -> bool:
 def _removes(node: ast.AST, name: str, own: bool) -> bool:
     method = called(node, name)
     taken = method == "get" and isinstance(node, ast.Call) and not node.args  # from a queue, not a dict
-    return taken or method in _REMOVES or any(_changes(target, name, own) for target in targets(node))
+    replaced = any(_changes(target, name, own) for target in targets(node)) and not joins(node, name)
+    return taken or method in _REMOVES or replaced
 
 
 def _slice(index: ast.expr, name: str, kept: bool) -> Iterator[Limit]:
@@ -124,7 +126,7 @@ def _slice(index: ast.expr, name: str, kept: bool) -> Iterator[Limit]:
             assert edge is not None
             backwards = (part.upper is None) == kept
             if _is_negative(edge) == backwards and not mentions(edge, name):
-                yield Limit(ast.UnaryOp(ast.USub(), edge) if backwards else edge, axis=axis)
+                yield Limit(ast.UnaryOp(ast.USub(), edge) if backwards else edge, axis=axis, is_slice=True)
 
 
 def _is_negative(node: ast.expr) -> bool:

@@ -11,8 +11,9 @@ from ...format import Frame
 from ...runtime.frames import frame_at
 from ...runtime.interruptions import reraise_if_interruption
 from ..sources import source_text
+from .afresh import after_assignment, is_made_afresh
 from .source_bounds import Limit, likely_limits, limits
-from .syntax import HOOKS, Effect, effect_on, is_name, joins, last_name, mentions, targets
+from .syntax import HOOKS, Effect, effect_on, is_name, joins, last_name, mentions
 
 _LARGEST_FILE = 400_000
 
@@ -28,6 +29,8 @@ class Statement(NamedTuple):
 class Reading(NamedTuple):
     statements: list[Statement]
     limits: list[Limit]
+    is_afresh: bool = False
+    """It is a variable, and is made with no use of its own earlier value."""
 
 
 class _Scope(NamedTuple):
@@ -63,7 +66,10 @@ def read(file: str, name: str, function: str = "", classes: Collection[str] | No
                 done.add(key)
                 reading.statements.extend(_statements(file, place, alias))
                 reading.limits.extend(limits(place.nodes, alias, own and place is scope))
-    return reading._replace(limits=reading.limits or list(likely_limits(nodes, name)))
+    own_nodes = [node for scope in scopes if scope.name == (function or "<module>") for node in scope.nodes]
+    all_nodes = [node for scope in scopes for node in scope.nodes]
+    is_afresh = classes is None and is_made_afresh(name, own_nodes, all_nodes)
+    return reading._replace(limits=reading.limits or list(likely_limits(nodes, name)), is_afresh=is_afresh)
 
 
 def _scopes(root: ast.AST, name: str, kind: str, around: tuple[str, ...]) -> Iterator[_Scope]:
@@ -109,7 +115,7 @@ def _statements(file: str, scope: _Scope, name: str) -> Iterator[Statement]:
     def frame(node: ast.AST) -> Frame:
         return frame_at(file, getattr(node, "lineno", 0), scope.name)
 
-    afresh = set(_after_assignment(scope, name))
+    afresh = set(after_assignment(scope.nodes, name))
     for node in scope.nodes:
         if (found := effect_on(node, name)) is not None and (
             found is Effect.ADDS or scope.name != "__init__"
@@ -119,19 +125,6 @@ def _statements(file: str, scope: _Scope, name: str) -> Iterator[Statement]:
             for item in _items(node.target, node.iter, name):
                 changes = (inner for inner in ast.walk(node) if effect_on(inner, item) is Effect.ADDS)
                 yield from (Statement(frame(change), Effect.ADDS, False, looped=True) for change in changes)
-
-
-def _after_assignment(scope: _Scope, name: str) -> Iterator[ast.AST]:
-    """After `x = batch()` in the same block, `x = x + noise` builds on nothing from an earlier step."""
-    for block in (getattr(node, "body", None) for node in scope.nodes):
-        assigned: set[str] = set()
-        for statement in block if isinstance(block, list) else ():
-            changed = [statement.target] if isinstance(statement, ast.AugAssign) else targets(statement)
-            spelled = {ast.unparse(target) for target in changed if is_name(target, name)}
-            if spelled & assigned:
-                yield statement
-            elif effect_on(statement, name) is Effect.ASSIGNS:
-                assigned |= spelled
 
 
 def _items(target: ast.expr, source: ast.expr, name: str) -> Iterator[str]:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import heapq
 
+from ...format.objects import HEAP, MAPPED
 from .tree import Holder
 
-_CHANGING, _LARGEST = 120, 60
+_CHANGING, _LARGEST, _LARGEST_ROOTS = 120, 60, 30
+_OUTER_SHARE = 3
+"""Libraries, native code and garbage get so many times fewer rows than the program."""
 _SMALLEST = 256
 _RISES = 3
 _NOTABLE_GAIN = 16 << 10
@@ -42,6 +45,7 @@ class Trends:
             if trend is None:
                 trend = _Trend(size, holder.items)
                 trend.changes = 0 if self._first else 1
+                trend.gained = size if holder.items > 1 and not self._first else 0.0
             elif abs(size - trend.size) > 16 or holder.items != trend.items:
                 trend.changes += 1
                 trend.rises = trend.rises + 1 if size > trend.size else 0
@@ -68,11 +72,12 @@ class Trends:
 
     def growing_devices(self, holders: list[Holder]) -> set[str]:
         """Devices of the holders that have just proved to grow."""
-        trends = ((holder, self._known[holder.path]) for holder in holders)
-        growing = [
-            holder for holder, trend in trends if trend.rises == 2 * _RISES and trend.gained > _NOTABLE_GAIN
-        ]
-        return {device for holder in growing for device in holder.devices or ()}
+        devices: set[str] = set()
+        for holder in holders:
+            trend = self._known.get(holder.path)
+            if trend is not None and trend.rises == 2 * _RISES and trend.gained > _NOTABLE_GAIN:
+                devices.update(holder.pools)
+        return devices - {HEAP, MAPPED}
 
 
 def worth_rows(holders: list[Holder], trends: list[Trends]) -> list[Holder]:
@@ -80,11 +85,17 @@ def worth_rows(holders: list[Holder], trends: list[Trends]) -> list[Holder]:
     sizes = {holder: holder.retained for holder in holders if holder.objects or holder.retained}
     changing = [holder for holder in sizes if any(kind.changes(holder) for kind in trends)]
     large = [holder for holder, size in sizes.items() if size >= _SMALLEST]
+    # Neither one deep structure nor the libraries' code must crowd out the other roots that have tensors.
+    roots = [holder for holder in large if holder.parent is None and holder.pools]
+    share = 1 if holders and holders[0].of_program else _OUTER_SHARE
+    starts: list[Holder] = []
+    for group, most in ((changing, _CHANGING), (large, _LARGEST), (roots, _LARGEST_ROOTS)):
+        starts += heapq.nlargest(most // share, group, key=sizes.__getitem__)
+    starts += [root.children["[*]"] for root in starts if root.parent is None and "[*]" in root.children]
     chosen: set[Holder] = set()
-    for group, most in ((changing, _CHANGING), (large, _LARGEST)):
-        for start in heapq.nlargest(most, group, key=sizes.__getitem__):
-            holder: Holder | None = start
-            while holder is not None and holder not in chosen:
-                chosen.add(holder)
-                holder = holder.parent
+    for start in starts:
+        holder: Holder | None = start
+        while holder is not None and holder not in chosen:
+            chosen.add(holder)
+            holder = holder.parent
     return [holder for holder in holders if holder in chosen]

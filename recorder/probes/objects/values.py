@@ -9,8 +9,8 @@ from typing import Any
 
 from ...runtime.classes import bases_of, has_member, ids, members_of
 from ...runtime.interruptions import reraise_if_interruption
+from .instances import attributes, container_class
 from .roots import Root
-from .search import Search
 
 _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -27,9 +27,9 @@ class Unreadable(Exception):
 
 
 class Values:
-    def __init__(self, search: Search, roots: list[Root], owner: Any) -> None:
+    def __init__(self, roots: list[Root], owner: Any) -> None:
         """`owner` stands for `self`."""
-        self._search, self._roots, self._owner = search, roots, owner
+        self._roots, self._owner = roots, owner
 
     def number(self, node: ast.expr) -> float | None:
         """None for what is known not to be one, such as a capacity of `None`."""
@@ -40,7 +40,7 @@ class Values:
         kind = type(value)
         bases = bases_of(value if issubclass(kind, type) else kind)
         known = {key: held for base in reversed(bases) for key, held in members_of(base).items()}
-        known |= self._search.layout(kind).attributes(value)
+        known |= attributes(value)
         if issubclass(kind, dict) and dict.__contains__(value, name):  # a config with dotted access
             return dict.__getitem__(value, name)
         if has_member(type(known.get(name)), "__get__") or (name not in known and "__getattr__" in known):
@@ -72,7 +72,7 @@ class Values:
                 return self.number(node.args[0])
             if node.func.id == "len":
                 value = self._value(node.args[0])
-                if (container := self._search.layout(type(value)).container) is not None:
+                if (container := container_class(value)) is not None:
                     return container.__len__(value)
         raise Unreadable
 

@@ -40,7 +40,9 @@ ROLLOUT = "rollout = []", "rollout.append(np.ones(125_000))\nif len(rollout) == 
 LIBRARY = """
 class Cache:
     def __init__(self):
-        self.keys = torch.zeros(0, 64)
+        self.keys, self.notes = torch.zeros(0, 64), []
+    def note(self, step):
+        self.notes.append({"name": f"trial {step}" * 50})
     def update(self, new):
         self.keys = torch.cat([self.keys, new])
 """
@@ -63,6 +65,7 @@ class Pages:
 # Set-up and body, and for each leak, largest first, part of its holder and its bytes per step.
 LEAKS = {
     "own_class": (LIBRARY + "cache = Cache()", "cache.update(x)", [("cache.keys", BATCH)]),
+    "records_of_an_own_class": (LIBRARY + "cache = Cache()", "cache.note(step)", [("cache.notes", 660)]),
     "installed": (INSTALLED + "renamed = Cache()", "renamed.update(x)", [("renamed.keys", BATCH)]),
     "beside_a_large_heap": (
         LIBRARY + "cache = Cache(); corpus = [[str(i)] for i in range(300_000)]",
@@ -142,6 +145,7 @@ OTHERS = {
         "states, following = (np.zeros((int(0.7 * ram) >> 18, 1 << 18), np.uint8) for _ in range(2))",
         "states[step] = following[step] = 1",
     ),
+    "records_of_a_library": (INSTALLED + "renamed = Cache()", "renamed.note(step)"),
     "epochs": ("outputs = []", "outputs.append(x)\nif len(outputs) == 120: outputs.clear()"),
     "tensors_on_arrays": ("kept = []", "kept.append(torch.from_numpy(x.numpy().copy()))"),
     "inputs_that_double": ("", "tokens = torch.ones((1 << step.bit_length()) - step % 2, 512)"),
@@ -206,7 +210,7 @@ def test_samples_that_end_early_take_from_a_pool_only_what_is_in_it(runs):
     run = runs["graphs_beside_mapped_pages"]
     process = run.processes()[0]
     samples = histories(run, process)[0].samples
-    accounts = Attribution(History(run, process, samples[samples["step"] < 60], process), {}).accounts
+    accounts = Attribution(History(run, process, samples[samples["step"] < 60], process), []).accounts
     (tensors,) = (account for account in accounts if account.pool.kind is PoolKind.TENSORS)
     assert tensors.shares == {"global kept[*]": pytest.approx(200 * 64 * 4, rel=0.01)}
 
@@ -215,7 +219,7 @@ def test_samples_that_end_early_take_from_a_pool_only_what_is_in_it(runs):
 def test_a_holder_grows_past_its_last_sample_unless_its_pool_shows_a_release(runs, name, growing):
     process = runs[name].processes()[0]
     samples = histories(runs[name], process)[0].samples
-    early = Attribution(History(runs[name], process, samples[samples["step"] < 60], process), {})
+    early = Attribution(History(runs[name], process, samples[samples["step"] < 60], process), [])
     assert [growth.track.path for growth in early.growths if growth.trend.grows] == growing
     assert not any(account.unexplained for account in early.accounts)
 
@@ -233,6 +237,10 @@ def test_a_filling_buffer_clears_no_more_than_it_can_take(tmp_path, seed, beside
     assert beside in script and leak.holder is None
     with open_run(str(record_all(tmp_path, {"lost": script})["lost"])) as run:
         assert [one.bytes_per_step for one in leaks_of(run)] == [pytest.approx(leak.rate, rel=0.25)]
+
+
+def test_the_small_records_that_a_librarys_object_keeps_are_a_log(runs):
+    assert leaks_of(runs["records_of_a_library"]) == []
 
 
 def test_inputs_whose_length_doubles_are_no_buffer_that_does(runs):
@@ -258,7 +266,7 @@ def test_a_line_that_was_not_seen_to_run_is_called_a_guess(runs):
 def test_a_limit_that_is_only_in_the_source_is_never_ok(runs):
     verdict, warning, *_ = wording.short_cards(Report([runs["trim_that_never_runs"]]))
     assert (verdict.tag, warning.tag) == ("GROWING", "WARNING")
-    assert "500 items: about 31.4 MiB" in dict(warning.rows)["what"]
+    assert "500 items: about 31.5 MiB" in dict(warning.rows)["what"]
 
 
 def test_a_buffer_that_will_not_fit_is_named_and_fails_a_gate_of_its_own(runs):

@@ -42,7 +42,7 @@ meter = Meter()
 TREE = """
 class Node:
     def __init__(self, parent):
-        self.parent, self.children, self.state = parent, [], torch.rand(2048)
+        self.parent, self.children, self.state = parent, [], torch.rand(WIDTH)
 def search():
     nodes = [Node(None)]
     for _ in range(8):
@@ -84,7 +84,37 @@ LEAKS = {
         2 * 4096,
     ),
     "items_of_many_parts": (FIGURE, "figures.append(part(4))", PYTHON, "figures", 625 * 2300),
-    "search_tree": (TREE, "search()", "reference-cycle", "Node", 9 * 8192),
+    "search_tree": (TREE + "WIDTH = 65_536", "search()", "reference-cycle", "Node", 9 * 4 * 65_536),
+    "linked_namespaces": (
+        "kept = None",
+        "if step % 6 == 0: kept = types.SimpleNamespace(data=bytes(240_000), before=kept)",
+        PYTHON,
+        "kept",
+        40_000,
+    ),
+    "linked_dicts": ("kept = None", "kept = {'data': bytes(9000), 'before': kept}", PYTHON, "kept", 9200),
+    "new_attributes": (
+        "box = types.SimpleNamespace()",
+        "if step % 6 == 0: setattr(box, f'epoch{step}', torch.ones(60_000))",
+        TENSORS,
+        "box",
+        40_000,
+    ),
+    "rebuilt_through_a_helper": (
+        "def longer(old):\n    new = np.empty(len(old) + 512)\n    new[: len(old)] = old\n    return new\n"
+        "seen = np.empty(0)",
+        "grown = longer(seen)\nseen = grown\ndel grown",
+        PYTHON,
+        "seen",
+        4096,
+    ),
+    "limit_that_is_raised": (
+        "bank, limit = [], 50",
+        "bank.append(x)\nif len(bank) > limit: bank.pop(0)\nif len(bank) == limit: limit *= 2",
+        TENSORS,
+        "bank",
+        8600,
+    ),
     "library_global": (
         "import this as library; library.cache = []; del library",
         "__import__('this').cache.append(x)",
@@ -101,6 +131,7 @@ LEAKS = {
     ),
 }
 HEALTHY = {
+    "small_search_tree": (TREE + "WIDTH = 2048", "search()"),
     "sliding_window": ("bank = torch.empty(0, 32)", "bank = torch.cat([bank, out.detach()])[-20_000:]"),
     "best_three": ("best = []", "best = sorted([*best, (-step, copy.deepcopy(model))])[:3]"),
     "many_curves": ("curves = {i: [] for i in range(40)}", "for c in curves.values(): c.append(loss.item())"),
@@ -188,7 +219,7 @@ def test_a_leaking_idiom_is_the_one_leak(findings, rates, name):
     assert rate / 1.7 <= leak.bytes_per_step <= rate * 1.7
 
 
-def test_many_chains_are_measured_closely_though_only_some_are_walked(findings, rates):
+def test_the_nodes_of_many_chains_are_sized_as_malloc_counts_them(findings, rates):
     (leak,) = (finding for finding in findings["many_averages"] if finding.severity == "leak")
     assert leak.bytes_per_step == pytest.approx(rates["many_averages"], rel=0.2)
 

@@ -156,14 +156,14 @@ def test_one_mistake_is_one_finding_with_its_line_and_repair(findings, name):
     assert not line or any(line in site.source for site in leak.sites[:3] if site.user)
 
 
-def test_a_search_that_met_its_deadline_does_not_pass_for_a_release():
+def test_an_older_search_that_met_its_deadline_does_not_pass_for_a_release():
     tables, me = MemoryTables(), {"process": 0}
     tables.add("processes", [{**me, "time": 0, "role": "main"}])
     tables.add("steps", [{**me, "step": 74, "time": 74}])
     for sample, step in enumerate((10, 14, 18, 25, 32, 74)):
         whole = step < 74
         when = {**me, "sample": sample, "step": step, "time": step}
-        tables.add("samples", [{**when, "trigger": "step", "complete": whole}])
+        tables.add("samples", [{**when, "trigger": "step", "complete": whole, "python_blocks": 0}])
         sizes = dict.fromkeys(("retained_bytes", "python_bytes"), (step if whole else 20) << 16)
         where = {"holder": 0, "path": "global figures", "origin": "user", "type": "list", "objects": 1}
         tables.add("holders", [{**when, **where, **sizes, "items": step}])
