@@ -119,6 +119,27 @@ def test_all_containers_that_share_items_are_named_and_a_slice_does_not_own_its_
     assert (holders["global data"]["tensor_bytes"], holders["global batch"]["tensor_bytes"]) == (40_000, 0)
 
 
+TOO_LARGE = """
+    import torch
+    from recorder import export_snapshot
+
+    rows = [(str(number),) for number in range(400_000)]
+    agent = {"memory": {"frames": [torch.zeros(1000)]}}
+    export_snapshot("run.h5")
+"""
+
+
+@pytest.mark.full
+def test_the_walker_in_python_leaves_out_the_end_of_a_long_list_and_says_so(tmp_path):
+    python(write_script(tmp_path, TOO_LARGE), cwd=tmp_path, env=IN_PYTHON)
+    holders, sample = holders_in(tmp_path / "run.h5")
+    assert (holders["global agent"]["tensor_bytes"], holders["global rows"]["items"]) == (4000, 400_000)
+    with open_run(str(tmp_path / "run.h5")) as run:
+        assert sample["complete"] == 0 and any(
+            "left out" in run.text(why) for why in run.table("gaps")["reason"]
+        )
+
+
 FORKED = """
     import os, torch
     from recorder import export_snapshot

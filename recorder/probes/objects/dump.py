@@ -147,7 +147,7 @@ class Dump(NamedTuple):
     has_graphs: bool
     """False if they were left out, with the gradients, because another thread was in backward."""
     unread: int = 0
-    """Objects that could not be read."""
+    """References that the walker in Python has not followed."""
 
 
 class Abandoned(Exception):

@@ -6,9 +6,10 @@ import functools
 import types
 from collections import deque
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
-from ...runtime.classes import bases_of, members_of, name_of
+from ...runtime.classes import bases_of, ids, members_of, name_of
 from ...runtime.unpatched import gc, threads
 from .instances import attributes, container_class, is_instance, loaded_class, own_dict
 from .variables import variables
@@ -18,6 +19,7 @@ SAME = ""
 _NAMED_KEYS, _LONGEST_KEY, _NAMED_ITEMS = 32, 40, 8
 _FEWEST_SLOTS = 64
 _OPTIMIZER_COST = 30
+_NUMBERS = ids(int, float, bool)
 _CACHE = type(functools.lru_cache(len))
 _MODULE_PARTS = ("_modules", "_parameters", "_buffers")
 _FIELDS = {
@@ -33,14 +35,15 @@ class Edge(NamedTuple):
     cost: int = 2
 
 
-def edges(instance: Any) -> list[Edge]:
+def edges(instance: Any, most: int) -> list[Edge]:
+    """Return its references, with `most` of its items at most."""
     found = [*_attribute_edges(instance), *_special_edges(instance)]
     container = container_class(instance)
     if container is dict:
-        return found + _entries(instance)
+        return found + _entries(instance, most)
     if container is not None:
-        return found + _items(instance, container)
-    if type(instance) in (types.FunctionType, types.FrameType, _CACHE) or is_instance(instance, type):
+        return found + _items(instance, container, most)
+    if id(type(instance)) in ids(types.FunctionType, types.FrameType, _CACHE) or is_instance(instance, type):
         return found
     named = {id(edge.target) for edge in found} | {id(own_dict(instance)), id(type(instance))}
     if is_instance(instance, loaded_class("torch.nn", "Module")):
@@ -61,7 +64,7 @@ def length_and_bound(instance: Any) -> tuple[int, int] | None:
         used = [
             item for item in list.copy(instance) if item is not None and not (type(item) is int and not item)
         ]
-        if len(used) < length and not (used and all(type(item) in (int, float, bool) for item in used)):
+        if len(used) < length and not (used and all(id(type(item)) in _NUMBERS for item in used)):
             return len(used), length  # Its slots were made in advance.
     return length, 0
 
@@ -82,17 +85,17 @@ def _attribute_edges(instance: Any) -> Iterator[Edge]:
             yield Edge(f".{name}", value, 3 if name.startswith("_") else 2)
 
 
-def _entries(mapping: dict[Any, Any]) -> list[Edge]:
-    pairs = list(dict.items(mapping))
+def _entries(mapping: dict[Any, Any], most: int) -> list[Edge]:
+    pairs = list(islice(dict.items(mapping), max(most, _NAMED_KEYS + 1)))
     if len(pairs) <= _NAMED_KEYS and all(type(key) is str and len(key) <= _LONGEST_KEY for key, _ in pairs):
         return [Edge(f"[{key!r}]", value) for key, value in pairs]
     return [edge for key, value in pairs for edge in (Edge(".keys()[*]", key, 4), Edge("[*]", value))]
 
 
-def _items(instance: Any, container: Any) -> list[Edge]:
+def _items(instance: Any, container: Any, most: int) -> list[Edge]:
     if type(instance) is tuple and len(gc.get_referents(instance)) < len(instance):
         return []  # Another thread is still filling it, and reading an empty slot would crash.
-    items = list(container.__iter__(instance))
+    items = list(islice(container.__iter__(instance), most))
     if container is tuple:
         fields = next(
             (

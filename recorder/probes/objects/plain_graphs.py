@@ -6,6 +6,7 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from typing import Any
 
+from ...runtime.classes import has_member
 from ...runtime.raw_memory import WORD, RawMemory
 from .dump import EdgeCount, Fate, Memory, NodeCount, Request, View, Watch
 from .node_classes import NodeClasses
@@ -14,6 +15,8 @@ from .torch_layout import TorchLayout
 from .torch_numbers import torch_numbers
 
 _LONGEST_LIST = 1 << 20
+_MOST_NODES = 30_000
+"""More would stop the program for many seconds."""
 _SAVED_TENSOR_BYTES = 370
 _classes = NodeClasses()
 
@@ -22,6 +25,7 @@ class Graphs:
     def __init__(self, layout: TorchLayout, request: Request, views: list[View]) -> None:
         self._layout, self._views = layout, views
         self._memory = RawMemory()
+        self.unread = 0
         self._starts: list[tuple[int, Path]] = []
         self._inputs: dict[int, list[int]] = {}
         self._claimed: set[int] = set()
@@ -35,7 +39,7 @@ class Graphs:
         for watch in request.watches:
             self._watches.setdefault(watch.node, []).append(watch)
         for loss in request.losses:
-            if hasattr(type(loss), "_cdata") and (node := self._node_of(loss._cdata)):
+            if has_member(type(loss), "_cdata") and (node := self._node_of(loss._cdata)):
                 self._flag_inputs(node, self._feeding)
 
     def close(self) -> None:
@@ -54,6 +58,9 @@ class Graphs:
 
     def _inputs_of(self, node: int) -> list[int]:
         if node not in self._inputs:
+            if len(self._inputs) >= _MOST_NODES:
+                self.unread += 1
+                return []
             edges = self._items(node + self._layout.node_edges, self._layout.edge_size)
             self._inputs[node] = list(filter(None, map(self._memory.word, edges)))
         return self._inputs[node]

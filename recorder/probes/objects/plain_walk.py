@@ -28,6 +28,9 @@ _ENDS = ids(
     types.ModuleType, types.CodeType, property, types.GetSetDescriptorType, types.MemberDescriptorType
 )
 _LARGE_TEXT, _SMALLEST_OF_A_LIBRARY = 1024, 16 << 10
+_MOST_REFERENCES = 300_000
+"""More would stop the program for many seconds."""
+_LONG_CONTAINER, _LAST = 10_000, 1000
 _OBJECT_HEADER, _TENSOR_HEADER, _ARRAY_HEADER = 16, 450, 160
 
 
@@ -57,7 +60,7 @@ class _Walk:
         self._paths: list[Path] = []
         self._roots: dict[object, Path] = {}
         self._queue: list[tuple[int, int, Path, Any, bool]] = []
-        self._unread = 0
+        self._unread, self._references_left = 0, _MOST_REFERENCES
         self._turns = itertools.count()
         self._views: list[View] = []
         self._modules: list[tuple[Any, int]] = []
@@ -109,7 +112,10 @@ class _Walk:
         return is_ours or id(kind) in _ENDS or is_instance(value, types.ModuleType)
 
     def _enqueue(self, path: Path, value: Any, is_named: bool) -> None:
-        heapq.heappush(self._queue, (path.cost, next(self._turns), path, value, is_named))
+        # The long containers come last, so that they cannot use up the references that may be followed.
+        container = container_class(value)
+        delay = _LAST if container and container.__len__(value) > _LONG_CONTAINER else 0
+        heapq.heappush(self._queue, (path.cost + delay, next(self._turns), path, value, is_named))
 
     def run(self) -> None:
         while self._queue:
@@ -143,7 +149,7 @@ class _Walk:
             is_text_file = type(value) is io.StringIO and not value.closed  # It leaves its buffer out.
             size = value.tell() if is_text_file else interpreter.getsizeof(value)
         else:
-            found = edges(value)
+            found = edges(value, self._references_left + 1)
             container = container_class(value)
             size = container.__sizeof__(value) + _OBJECT_HEADER if container else size + 8 * len(found)
         if is_named and (length := length_and_bound(value)):
@@ -152,9 +158,12 @@ class _Walk:
             self._modules.append((value, path.number))
         elif is_instance(value, loaded_class("torch.optim", "Optimizer")):
             self._optimizers.append((value, path.number))
-        only_numbers = all([self._follow(path, edge) for edge in found])  # noqa: C419  (each must be followed)
+        for edge in found[: self._references_left]:
+            is_number &= self._follow(path, edge)
+        self._unread += max(len(found) - self._references_left, 0)
+        self._references_left = max(self._references_left - len(found), 0)
         path.python_bytes += size
-        path.number_bytes += size if only_numbers and is_number else 0
+        path.number_bytes += size if is_number else 0
 
     def _follow(self, path: Path, edge: Edge) -> bool:
         """Count a small value at once, or queue the target. Returns whether it is only a number."""
@@ -183,27 +192,27 @@ class _Walk:
         for device, address, storage, part in blocks_of(tensor):
             size = storage.nbytes()
             seen = bytes_of(part) if visible is None else visible
-            memory = (
-                self._graphs.memory_of(storage._cdata)
-                if self._graphs and device == "cpu"
-                else Memory.TORCHS_OWN
+            memory = Memory.TORCHS_OWN
+            if self._graphs and device == "cpu":
+                memory = self._graphs.memory_of(storage._cdata)
+            view = View(
+                row=path.number,
+                device=device,
+                address=address,
+                size=size,
+                visible=size if seen is None else min(seen, size),
+                buffers=1,
+                memory=memory,
+                is_tensor=True,
+                is_saved=False,
+                is_attached=is_attached,
+                dtype=str(part.dtype).removeprefix("torch."),
+                shape=shape_of(part),
             )
-            traits = (
-                memory,
-                True,
-                False,
-                is_attached,
-                str(part.dtype).removeprefix("torch."),
-                shape_of(part),
-            )
-            self._views.append(
-                View(
-                    path.number, device, address, size, min(size if seen is None else seen, size), 1, *traits
-                )
-            )
+            self._views.append(view)
         hooks = ("_backward_hooks", "_post_accumulate_grad_hooks")
         found = [Edge(f".{name}", getattr(self._tensor, name).__get__(tensor)) for name in hooks]
-        found += [edge for edge in edges(tensor) if not edge.name.startswith(".<")]
+        found += [edge for edge in edges(tensor, most=0) if not edge.name.startswith(".<")]
         return [*found, Edge(".grad", None if self._request.backward_runs() else gradient(tensor))]
 
     def _visit_array(self, path: Path, array: Any) -> list[Edge]:
@@ -252,5 +261,5 @@ class _Walk:
             self._optimizers,
             len(self.seen),
             self._has_graphs,
-            self._unread,
+            self._unread + (graphs.unread if graphs else 0),
         )

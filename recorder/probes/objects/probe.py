@@ -100,9 +100,9 @@ class Objects(Probe):
             sample.summary |= {"complete": 0, "census": 0, "objects": 0}
             return
         if dump.unread:
-            self._tell_once("some objects could not be read, so what they hold may be missing")
+            self._tell_once("without the extension, a part of this heap was left out of its dumps")
         sample.summary |= {
-            "complete": int(dump.has_graphs),
+            "complete": int(dump.has_graphs and not dump.unread),
             "census": int(request.is_whole),
             "objects": dump.objects,
         }
@@ -190,10 +190,10 @@ class Objects(Probe):
         tops = [holder for holder in tree.holders if holder.parent is None]
         sample.summary["nodes"] = sum(holder.nodes for holder in tops)
         sample.summary["saved_bytes"] = sum(holder.saved_bytes for holder in tops)
-        shown, changing = self._choose(sample, tree.holders)
+        shown, changing = self._choose(sample, tree.holders, dump.has_graphs)
         curious = {holder: grows for holder, grows in changing.items() if _may_accumulate(holder, own_bytes)}
         numbers = rows.add_holders(sample, shown, self._annotator.annotate(curious, names, files))
-        unseen = {} if sample.summary["complete"] else self._unseen(tops)
+        unseen = {} if dump.has_graphs else self._unseen(tops)
         sample.summary["saved_bytes"] += sum(unseen.values())
         modules = [(module, holder.path) for module, row in dump.modules if (holder := tree.by_row[row])]
         optimizers = [optimizer for optimizer, _ in dump.optimizers] or self.host.loop.optimizers.living()
@@ -207,7 +207,9 @@ class Objects(Probe):
         if sample.trigger == "step":
             self._plan_next(sample)
 
-    def _choose(self, sample: Sample, holders: list[Holder]) -> tuple[list[Holder], dict[Holder, bool]]:
+    def _choose(
+        self, sample: Sample, holders: list[Holder], has_graphs: bool
+    ) -> tuple[list[Holder], dict[Holder, bool]]:
         """Return the holders that get rows, and for those that change again and again whether they grow."""
         own_trends = self._backward_trends if sample.trigger == "backward" else self._trends
         parts = [([holder for holder in holders if holder.of_program], own_trends)]
@@ -216,7 +218,7 @@ class Objects(Probe):
         shown: list[Holder] = []
         changing: dict[Holder, bool] = {}
         for part, trends in parts:
-            if sample.summary["complete"]:
+            if has_graphs:
                 trends.update(part)
             chosen = worth_rows(part, [self._trends, self._backward_trends, self._outer_trends])
             shown += chosen
