@@ -76,17 +76,23 @@ def findings(history: History, named: list[Track]) -> Iterator[Finding]:
         collections = int(np.count_nonzero(np.diff(track.sizes) < 0))
         if track in with_tensors and collected.rate > 0:
             collections = max(collections, len(np.unique(collected.rows["step"])))
-        yield from _judged(_named(track, rate, peak), collections)
+        cycles = int(track.fullest["objects"]) * peak / track.peak
+        yield from _judged(_named(track, rate, peak), collections, cycles)
     if not with_tensors and collected.rate >= least.COLLECTED_RATE:
-        yield from _judged(_unnamed(history, collected), len(np.unique(collected.rows["step"])))
+        collections = len(np.unique(collected.rows["step"]))
+        yield from _judged(_unnamed(history, collected), collections, collected.largest / collected.rate)
 
 
-def _judged(leak: Finding, collections: int) -> Iterator[Finding]:
-    """Garbage is a leak if it piles up. While the collector keeps it small, it is a note at most."""
+def _judged(leak: Finding, collections: int, cycles: float) -> Iterator[Finding]:
+    """Garbage is a leak if it piles up. While the collector keeps it small, it is a note at most.
+
+    `cycles` is how many of them waited for it at a time.
+    """
     size = leak.bytes or 0
     if size < least.NOTE_BYTES:
         return
-    if size >= min(collections * least.GARBAGE_PER_COLLECTION, least.GARBAGE_BYTES):
+    is_large = size >= min(collections * least.GARBAGE_PER_COLLECTION, least.GARBAGE_BYTES)
+    if is_large or (cycles >= least.MANY_CYCLES and size >= least.MANY_CYCLES_BYTES):
         yield leak
     else:
         title = f"Garbage in cycles, which the collector has kept to {format_bytes(size)}"

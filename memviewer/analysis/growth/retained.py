@@ -101,7 +101,9 @@ def notebook_leftovers(run: Run, process: Process) -> Iterator[Finding]:
     links = {track.part.link for track in dead}
     fixes = {
         PathLink.CELL_RESULT: "Run `%reset -f out`, and end cells that give large results with `;`.",
-        PathLink.LAST_ERROR: "Run `import sys, traceback; traceback.clear_frames(sys.last_traceback)` to "
+        # Before Python 3.13 a frame that was shown keeps a copy of its variables until it is asked again.
+        PathLink.LAST_ERROR: "Run `import sys, traceback; traceback.clear_frames(sys.last_traceback); "
+        "[frame.f_locals for frame, _ in traceback.walk_tb(sys.last_traceback)];` to "
         "free the variables of the calls that failed.",
     }
     listed = ", ".join(f"{track.variable} {format_bytes(track.last['retained_bytes'])}" for track in dead[:8])

@@ -65,3 +65,5 @@ GARBAGE_RATE, COLLECTED_RATE = KIB, 16 * KIB
 """Per step, for tensors in cycles that were seen, and for those known only from what the collector freed."""
 GARBAGE_PER_COLLECTION, GARBAGE_BYTES = 16 * MIB, 32 * MIB
 """Garbage counts as small under the first for each time that it was collected, up to the second."""
+MANY_CYCLES, MANY_CYCLES_BYTES = 20, 10 * MIB
+"""So many at a time pile up even at this smaller size: a step needs only a small part of it."""
