@@ -242,11 +242,12 @@ def test_a_profile_can_be_read_after_code_that_it_saw_is_freed(tmp_path):
     # This allocator writes over whatever is freed.
     env = {**HOOK, "PYTHONMALLOC": "debug"}
     plain = """
-        import sys, threading, torch
+        import threading, torch
         threading.Thread(target=threading.Event().wait, daemon=True).start()
-        with torch.profiler.profile(with_stack=True):
-            assert sys.getprofile()
+        with torch.profiler.profile(with_stack=True) as profile:
+            torch.ones(1)
+        assert any("<module>" in event.name for event in profile.events())
     """
     if python("-c", textwrap.dedent(plain), env=env, code=None).returncode != 0:
-        pytest.skip("this profiler sets no profile function, or allocates without the GIL beside any thread")
+        pytest.skip("this profiler lists no Python calls, or allocates without the GIL beside any thread")
     assert record(tmp_path, text, env=env).done.stdout == "True\n"
