@@ -247,7 +247,7 @@ typedef struct {
 typedef struct {
     uintptr_t node;
     uint64_t sequence, later_from, path_key;
-    bool is_alive, is_built_upon, feeds_loss;
+    bool is_built_upon, feeds_loss;
 } Watch;
 
 typedef struct {

@@ -51,9 +51,8 @@ static void note_watched(uintptr_t node, uintptr_t consumer, int flag) {
         Watch *watch = &ITEM(walk.watches, Watch, at - 1);
         if (watch->node != node) break;
         if (watch->sequence != sequence_of(node)) continue; /* another node at the same address */
-        watch->is_alive = true;
         watch->feeds_loss |= flag == FEEDS_LOSS;
-        if (consumer && sequence_of(consumer) >= watch->later_from) {
+        if (sequence_of(consumer) >= watch->later_from) {
             watch->is_built_upon = true;
             map_add(&walk.carriers, watch->path_key)->value = true;
         }
@@ -195,7 +194,6 @@ bool walk_graphs(void) {
     size_t count = walk.starts.count;
     for (size_t at = 0; at < count && walk.watches.count; at++) {
         uintptr_t node = ITEM(walk.starts, Start, at).node;
-        note_watched(node, 0, REACHED);
         if (mark((void *)node, REACHED)) flag_inputs(node, REACHED);
     }
     for (size_t at = 0; at < count; at++) {

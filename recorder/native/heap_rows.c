@@ -1,6 +1,8 @@
 /* Turns the walk into Python objects. A path that is too small for a row counts with the one above it. */
 #include "heap.h"
 
+#include "lists.h"
+
 #define MOST_ROWS 8000
 #define SMALLEST_OF_THE_PROGRAM 128
 #define SMALLEST_OF_THE_REST (16 << 10)
@@ -84,11 +86,6 @@ static PyObject *text_of(Label label) {
     }
 }
 
-static void append(PyObject **list, PyObject *item) {
-    if (!item || (*list && PyList_Append(*list, item) < 0)) Py_CLEAR(*list);
-    Py_XDECREF(item);
-}
-
 typedef long long Count; /* what the "L" format takes */
 
 static PyObject *list_rows(void) {
@@ -144,7 +141,7 @@ static PyObject *list_watches(void) {
     PyObject *fates = PyList_New(0);
     for (size_t at = 0; fates && at < walk.watches.count; at++) {
         const Watch *watch = &ITEM(walk.watches, Watch, at);
-        append(&fates, Py_BuildValue("iii", watch->is_alive, watch->is_built_upon, watch->feeds_loss));
+        append(&fates, Py_BuildValue("ii", watch->is_built_upon, watch->feeds_loss));
     }
     return fates;
 }

@@ -4,6 +4,7 @@
 
 #include "context.h"
 #include "hook.h"
+#include "lists.h"
 #include "names.h"
 #include "tracked.h"
 
@@ -134,11 +135,6 @@ static PyObject *as_string(uint32_t number) {
 }
 
 static PyObject *as_number(uint32_t number) { return PyLong_FromUnsignedLong(number); }
-
-static void append(PyObject **list, PyObject *item) {
-    if (!item || (*list && PyList_Append(*list, item) < 0)) Py_CLEAR(*list);
-    Py_XDECREF(item);
-}
 
 /* Distinct values, as a bulk record of the journal wants them. The first stands for none. */
 typedef struct {

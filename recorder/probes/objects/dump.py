@@ -39,7 +39,6 @@ class Watch(NamedTuple):
 class Fate(NamedTuple):
     """What has become of a watched node."""
 
-    is_alive: bool
     is_built_upon: bool
     """A node that was made after that dump has it as an input."""
     feeds_loss: bool

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import types
 from collections import deque
@@ -13,6 +14,7 @@ from ...runtime.interruptions import reraise_if_interruption
 from ...runtime.isolation import is_being_set
 from .roots import MAIN, namespace
 
+LRU_CACHE = type(functools.lru_cache(len))
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque)
 
 

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import collections
-import functools
 import io
 import mmap
 import struct
 import sys
 from collections.abc import Iterator
 from contextlib import closing
-from functools import cache
 from typing import Any
 
 from ...runtime.isolation import is_being_set
@@ -18,7 +16,7 @@ from ...runtime.raw_memory import RawMemory
 from ...runtime.unpatched import threads
 from ...system.cgroups import own_memory_room
 from .dump import Abandoned, Dump, EdgeCount, Fate, Memory, NodeCount, Request, Row, Sharing, View
-from .instances import loaded_class
+from .instances import LRU_CACHE, loaded_class
 from .node_classes import NodeClasses
 from .torch_layout import TorchLayout, torch_layout
 from .torch_numbers import TorchNumbers, torch_numbers
@@ -136,7 +134,7 @@ def _views(packed: bytes, numbers: TorchNumbers) -> Iterator[View]:
 
 def _known_classes(has_torch: bool) -> tuple[type | None, ...]:
     """As `KnownClasses` in heap.h."""
-    standard = (_PythonClass, collections.deque, _cache_class(), threads._local, io.StringIO, mmap.mmap)
+    standard = (_PythonClass, collections.deque, LRU_CACHE, threads._local, io.StringIO, mmap.mmap)
     of_torch = (
         loaded_class("torch", "Tensor"),
         loaded_class("torch", "UntypedStorage"),
@@ -148,8 +146,3 @@ def _known_classes(has_torch: bool) -> tuple[type | None, ...]:
     )
     of_numpy = (loaded_class("numpy", "ndarray"), loaded_class("numpy", "generic"))
     return (*standard, *(of_torch if has_torch else [None] * len(of_torch)), *of_numpy)
-
-
-@cache
-def _cache_class() -> type:
-    return type(functools.lru_cache(len))

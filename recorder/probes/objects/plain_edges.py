@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ...runtime.classes import bases_of, ids, members_of, name_of
 from ...runtime.unpatched import gc, threads
-from .instances import attributes, container_class, is_instance, loaded_class, own_dict
+from .instances import LRU_CACHE, attributes, container_class, is_instance, loaded_class, own_dict
 from .variables import variables
 
 SAME = ""
@@ -20,7 +20,6 @@ _NAMED_KEYS, _LONGEST_KEY, _NAMED_ITEMS = 32, 40, 8
 _FEWEST_SLOTS = 64
 _OPTIMIZER_COST = 30
 _NUMBERS = ids(int, float, bool)
-_CACHE = type(functools.lru_cache(len))
 _MODULE_PARTS = ("_modules", "_parameters", "_buffers")
 _FIELDS = {
     types.MethodType: ("__self__", "__func__"),
@@ -43,7 +42,9 @@ def edges(instance: Any, most: int) -> list[Edge]:
         return found + _entries(instance, most)
     if container is not None:
         return found + _items(instance, container, most)
-    if id(type(instance)) in ids(types.FunctionType, types.FrameType, _CACHE) or is_instance(instance, type):
+    if id(type(instance)) in ids(types.FunctionType, types.FrameType, LRU_CACHE) or is_instance(
+        instance, type
+    ):
         return found
     named = {id(edge.target) for edge in found} | {id(own_dict(instance)), id(type(instance))}
     if is_instance(instance, loaded_class("torch.nn", "Module")):
@@ -129,7 +130,7 @@ def _special_edges(instance: Any) -> Iterator[Edge]:
         yield from (Edge(SAME, instance.tb_frame), Edge(SAME, instance.tb_next))
     elif kind is types.GeneratorType:
         yield Edge(SAME, instance.gi_frame)
-    elif kind is _CACHE:
+    elif kind is LRU_CACHE:
         for target in gc.get_referents(instance):
             held = gc.get_referents(target) if type(target) is dict else [target]
             if target is not vars(instance):

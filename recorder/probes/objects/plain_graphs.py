@@ -34,7 +34,7 @@ class Graphs:
         self._tensors: set[int] = set()
         self._nodes: dict[tuple[int, str], NodeCount] = {}
         self._edges: Counter[tuple[int, str, str]] = Counter()
-        self.fates = dict.fromkeys(request.watches, Fate(False, False, False))
+        self.fates = dict.fromkeys(request.watches, Fate(False, False))
         self._watches: dict[int, list[Watch]] = {}
         for watch in request.watches:
             self._watches.setdefault(watch.node, []).append(watch)
@@ -79,9 +79,9 @@ class Graphs:
             for source in self._inputs_of(node):
                 for watch in self._watches.get(source, ()):
                     if watch.sequence == self._sequence_of(source):
-                        _, is_built_upon, feeds_loss = self.fates[watch]
+                        is_built_upon, feeds_loss = self.fates[watch]
                         is_built_upon |= self._sequence_of(node) >= watch.later_from
-                        self.fates[watch] = Fate(True, is_built_upon, feeds_loss or flagged is self._feeding)
+                        self.fates[watch] = Fate(is_built_upon, feeds_loss or flagged is self._feeding)
                 if source not in flagged:
                     flagged.add(source)
                     waiting.append(source)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import types
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from ...format import Stack
 from ...runtime.classes import name_of
 from .dump import Dump, Row
-from .instances import attributes, is_instance, is_user_class, loaded_class
+from .instances import LRU_CACHE, attributes, is_instance, is_user_class, loaded_class
 
 SIZES = ("tensor_bytes", "saved_bytes", "node_bytes", "python_bytes")
 TOTALS = (*SIZES, "pinned_bytes", "number_bytes", "tensors", "attached", "nodes")
@@ -18,7 +17,6 @@ _NAMES_BY_ORIGIN = {
     "grad-cycle": "cycle from backward(create_graph=True): tensor",
     "unknown": "tensors that no name reaches",
 }
-_CACHE = type(functools.lru_cache(len))
 
 
 class Holder:
@@ -116,7 +114,7 @@ class Tree:
             if owner and other:
                 owner.note_sharer(other, sharing.objects)
         for holder in self.holders:
-            if type(holder.example) is _CACHE and holder.objects == 1:
+            if type(holder.example) is LRU_CACHE and holder.objects == 1:
                 cache = holder.example.cache_info()
                 holder.container, holder.items, holder.bound = True, cache.currsize, cache.maxsize or None
         for optimizer, number in dump.optimizers:
